@@ -1,0 +1,1 @@
+"""The commands and their rendering. Each command imports only what it needs."""

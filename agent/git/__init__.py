@@ -1,0 +1,1 @@
+"""Snapshots of a working tree, and mirrors of remote repositories."""

@@ -1,0 +1,1 @@
+"""Plans runs, queues jobs, matches them to hosts and keeps their logs."""

@@ -1,0 +1,1 @@
+"""The values and messages that hub, daemon, worker and CLI share."""

@@ -1,0 +1,1 @@
+"""One process per job: its containers, steps, log and halts."""

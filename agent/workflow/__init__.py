@@ -1,0 +1,1 @@
+"""GitHub's workflow language: parsing, expressions and planning. Pure: no I/O."""
