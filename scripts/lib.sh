@@ -3,6 +3,7 @@
 
 set -euo pipefail
 
+# shellcheck disable=SC2034
 repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -19,7 +20,7 @@ as_root() {
     if ((EUID == 0)); then
         "$@"
     else
-        have sudo || die "'$1' needs root, and sudo is not installed. Run this as root."
+        have sudo || die "this needs root, and sudo is not installed. Run it as root."
         sudo "$@"
     fi
 }
@@ -34,15 +35,29 @@ wait_until() {
     done
 }
 
-apt_update() { as_root apt-get update -qq >&2; }
+apt_update() {
+    have apt-get || die "this needs Debian or Ubuntu, or else everything in docs/contributing.md."
+    # One broken third-party repository need not stop us: a missing package is reported later.
+    as_root apt-get update -qq >&2 || true
+}
 
 apt_install() {
-    have apt-get || die "this is not Debian or Ubuntu. Install these, then try again: $*"
     say "Installing with apt: $*"
     apt_update
-    as_root env DEBIAN_FRONTEND=noninteractive \
-        apt-get install -qq --no-install-recommends -o DPkg::Lock::Timeout=120 "$@" >&2
+    # Remove nothing, such as another Docker, and start none of the packages' services.
+    as_root env DEBIAN_FRONTEND=noninteractive SYSTEMD_OFFLINE=1 apt-get install -qq \
+        --no-remove --no-install-recommends -o DPkg::Lock::Timeout=120 "$@" >&2
 }
+
+# apt_unpack PACKAGE FOLDER: a package's files, without installing it.
+apt_unpack() (
+    say "Downloading with apt, without installing it: $1"
+    apt_update
+    download=$(mktemp -d)
+    trap 'rm -rf "$download"' EXIT
+    (cd "$download" && apt-get download -qq -o APT::Sandbox::User=root "$1" >&2)
+    dpkg-deb --extract "$download"/*.deb "$2"
+)
 
 # need PROGRAM[:PACKAGE]...: installs the package of each program that is missing.
 need() {
@@ -54,14 +69,15 @@ need() {
 }
 
 need_docker() {
-    if ! have dockerd; then
-        # Debian's engine would displace a client that came from somewhere else.
-        if have docker && dpkg -S "$(command -v docker)" 2>/dev/null | grep -qvE '^docker-cli:'; then
-            local client
-            client=$(dpkg -S "$(command -v docker)")
-            die "${client%%:*} is installed without an engine (dockerd). Install its engine."
-        fi
-        need dockerd:docker.io iptables
+    if ! have dockerd && [[ -e /snap/bin/docker ]]; then
+        die "Docker's snap cannot run a private engine. Replace it with docker.io or docker-ce."
     fi
-    need docker:docker-cli
+    need dockerd:docker.io iptables ip:iproute2
+    need docker:docker-cli # a package of its own since Debian 13
+}
+
+# import_image NAME SHELL [OPTION...]: makes an image of the output of scripts/rootfs.
+import_image() {
+    docker import --change 'ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin' \
+        --change "CMD [\"$2\"]" "${@:3}" - "$1" >/dev/null
 }

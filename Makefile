@@ -1,0 +1,34 @@
+# docs/contributing.md says what each target does and installs.
+
+export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.cache/tools/usr/bin
+
+VENV := .venv/.ready
+TOOLS := .cache/tools/.ready
+WHEELHOUSE := .cache/wheelhouse/.ready
+
+.PHONY: test lint demo bench pins
+
+test: lint $(WHEELHOUSE)
+	scripts/testbed pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+lint: $(VENV) $(TOOLS)
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	shellcheck --severity warning --external-sources --source-path scripts scripts/* .ci/run
+
+pins:
+	@scripts/setup pins
+
+$(VENV): pyproject.toml constraints.txt
+	@scripts/setup venv
+	@touch $@
+
+$(TOOLS): scripts/setup
+	@scripts/setup tools
+	@touch $@
+
+$(WHEELHOUSE): $(VENV)
+	@scripts/setup wheelhouse
+	@touch $@
