@@ -204,3 +204,4 @@ class Action(NamedTuple):
     inputs: Mapping[str, ActionInput]
     outputs: Mapping[str, Template]  # those with a `value`, which a composite action evaluates
     runs: Composite | JavaScript | Docker
+    warnings: tuple[Problem, ...]
