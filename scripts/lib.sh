@@ -46,7 +46,7 @@ apt_install() {
     apt_update
     # Remove nothing, such as another Docker, and start none of the packages' services.
     as_root env DEBIAN_FRONTEND=noninteractive SYSTEMD_OFFLINE=1 apt-get install -qq \
-        --no-remove --no-install-recommends -o DPkg::Lock::Timeout=120 "$@" >&2
+        --no-remove --no-install-recommends -o DPkg::Lock::Timeout=120 "$@" >/dev/null
 }
 
 # apt_unpack PACKAGE FOLDER: a package's files, without installing it.
