@@ -69,7 +69,7 @@ class _Linter:
 
     def check(self, file: Path) -> Workflow | None:
         """Checks a file once, however many name it. Gives the workflow, if it is a valid one."""
-        identity = Path(os.path.abspath(file))
+        identity = _absolute(file)
         if identity in self._workflows:
             return self._workflows[identity]
         self._workflows[identity] = workflow = self._parse(file)
@@ -84,7 +84,7 @@ class _Linter:
 
     def _parse(self, file: Path) -> Workflow | None:
         # In the workflows folder, a file of any name is a workflow.
-        is_action = file.stem == "action" and Path(os.path.abspath(file)).parent.name != "workflows"
+        is_action = file.stem == "action" and _absolute(file).parent.name != "workflows"
         try:
             parsed = (parse_action if is_action else parse_workflow)(_read(file), str(file))
         except WorkflowError as error:
@@ -98,7 +98,7 @@ class _Linter:
         if not os.path.isfile(file):
             problem = f"There is no workflow {name}. The path starts at the repository's root."
             yield Problem(call.uses_place, problem)
-        elif Path(os.path.abspath(file)) in self._calling:
+        elif _absolute(file) in self._calling:
             yield Problem(call.uses_place, f"The calls go in a circle, back to {name}.")
         elif len(self._calling) >= MAX_CALL_DEPTH:
             yield Problem(call.uses_place, f"Workflows are nested over {MAX_CALL_DEPTH} deep.")
@@ -115,9 +115,13 @@ def _read(file: Path) -> str:
         raise WorkflowError([problem]) from None
 
 
+def _absolute(file: Path) -> Path:
+    return Path(os.path.abspath(file))  # unlike Path.absolute, this folds ".." away
+
+
 def _repository_of(file: Path) -> Path:
     """The nearest folder above `file` that has .github or .git, else the current one."""
-    for folder in Path(os.path.abspath(file)).parents:
+    for folder in _absolute(file).parents:
         if (folder / ".github").is_dir() or (folder / ".git").exists():
             return folder if file.is_absolute() else Path(os.path.relpath(folder))
     return Path()

@@ -3,16 +3,16 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from agent.protocol.errors import did_you_mean
 from agent.workflow.expressions.values import describe
 from agent.workflow.model import Call, Input, Problem, Secret, Workflow
-from agent.workflow.problems import MAX_PROBLEMS, quoted
+from agent.workflow.problems import near_misses, quoted
 from agent.workflow.shapes import fields, items, text_of
 from agent.workflow.template import Interpolated, Template
 
 MAX_CALL_DEPTH = 10  # workflows in a chain of calls, the first included
 
 _OTHER_SYSTEM = re.compile(r"(windows|macos)(-.*)?", re.IGNORECASE)
+_MATRIX_VALUE = re.compile(r"\$\{\{\s*matrix\.([\w-]+)\s*\}\}")
 _WINDOWS_SHELLS = ("cmd", "powershell")
 _BACKGROUND_KEYS = ("background", "parallel", "wait", "wait-all", "cancel")
 _WITHOUT_EFFECT = {
@@ -47,9 +47,10 @@ def _check_names(
             problem = f"The called workflow requires the {kind} {quoted(name)}. Pass it."
             yield Problem(call.uses_place, problem)
     unknown = [name for name in given if name.lower() not in declared_names]
-    for name in unknown[:MAX_PROBLEMS]:
+    hints = near_misses(unknown, declared)
+    for name in unknown:
         problem = f"The called workflow has no {kind} {quoted(name)}."
-        yield Problem(given[name].place, problem + did_you_mean(name, declared))
+        yield Problem(given[name].place, problem + hints.get(name, ""))
 
 
 def _check_types(given: _Fields, declared: Mapping[str, Input]) -> Iterator[Problem]:
@@ -118,22 +119,14 @@ def _shell_warnings(shell: Template | None) -> Iterator[Problem]:
 
 
 def _runner_warnings(job: _Fields) -> Iterator[Problem]:
+    """Looks at the labels, and at the matrix's values for one that is `${{ matrix.NAME }}`."""
     runs_on = job.get("runs-on")
+    labels = list(items(fields(runs_on).get("labels", runs_on)))
+    variables = {match[1] for label in labels if (match := _MATRIX_VALUE.fullmatch(label.source))}
     matrix = fields(fields(job.get("strategy")).get("matrix"))
-    for label in items(fields(runs_on).get("labels", runs_on)):
-        for candidate in _candidates(label, matrix):
-            if _OTHER_SYSTEM.fullmatch(text := text_of(candidate)):
-                problem = (
-                    f"Hosts run Linux, so a job for {quoted(text)} needs a profile of that name."
-                )
-                yield Problem(candidate.place, problem)
-
-
-def _candidates(label: Template, matrix: _Fields) -> list[Template]:
-    """The label itself, or the values that the matrix has for `${{ matrix.NAME }}`."""
-    variable = re.fullmatch(r"\$\{\{\s*matrix\.([\w-]+)\s*\}\}", label.source)
-    if not variable:
-        return [label]
-    included = (fields(leg).get(variable[1]) for leg in items(matrix.get("include")))
-    values = (*items(matrix.get(variable[1])), *included)
-    return [item for value in values for item in items(value)]
+    for values in (matrix, *map(fields, items(matrix.get("include")))):
+        labels += [label for name in values if name in variables for label in items(values[name])]
+    for label in labels:
+        if _OTHER_SYSTEM.fullmatch(text := text_of(label)):
+            problem = f"Hosts run Linux, so a job for {quoted(text)} needs a profile of that name."
+            yield Problem(label.place, problem)

@@ -62,7 +62,7 @@ class Defaults(NamedTuple):
 
 
 class LocalAction(NamedTuple):
-    path: str  # as written, with its "./"; relative to the workspace
+    path: str  # as written: "./" is the workspace, and "$/" is not supported
 
     def __str__(self) -> str:
         return self.path
@@ -163,7 +163,7 @@ class Workflow(NamedTuple):
     defaults: Defaults
     concurrency: Template | None
     jobs: Mapping[str, Job | Call]  # in the file's order
-    warnings: tuple[Problem, ...]  # what is accepted, but has no effect here
+    warnings: tuple[Problem, ...]  # what is valid, but beyond us
 
 
 class ActionInput(NamedTuple):

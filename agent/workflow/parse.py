@@ -5,17 +5,16 @@ from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
-from agent.protocol.errors import did_you_mean
 from agent.workflow import schema
 from agent.workflow.events import build_events
 from agent.workflow.lint import unsupported_in_job, workflow_warnings
 from agent.workflow.model import Call, Defaults, Job, LocalAction, RemoteAction, Workflow
-from agent.workflow.problems import Problems, quoted
+from agent.workflow.problems import Problems, near_misses, quoted
 from agent.workflow.reader import read_yaml
 from agent.workflow.sections import Member
-from agent.workflow.shapes import conform, fields, items, pairs, text_of
+from agent.workflow.shapes import conform, fields, is_written_out, items, pairs, text_of
 from agent.workflow.steps import build_steps, check_id, parse_uses
-from agent.workflow.template import MappingTemplate, Place, Template, parse_condition
+from agent.workflow.template import Place, Template, parse_condition
 
 _RUNNER_GROUP = re.compile(r"(?:(?:org|organization|ent|enterprise)/)?[^/]+")
 
@@ -71,7 +70,7 @@ def _job(
         )
     _check_runner_group(fields(job["runs-on"]).get("group"), problems)
     for container in (job.get("container"), *fields(job.get("services")).values()):
-        if _is_written_out(container) and container and "image" not in fields(container):
+        if container and is_written_out(container) and "image" not in fields(container):
             problems.add(container.place, "The key 'image' is missing from this container.")
     return Job(
         *common,
@@ -100,13 +99,9 @@ def _callee(written: Template, problems: Problems) -> LocalAction | RemoteAction
     return LocalAction("")  # never seen, as there is a problem
 
 
-def _is_written_out(mapping: Template | None) -> bool:
-    return isinstance(mapping, MappingTemplate) and all(key.is_literal for key, _ in mapping.pairs)
-
-
 def _defaults(defaults: Template | None) -> Defaults:
     run = fields(defaults).get("run")
-    if run and not _is_written_out(run):
+    if run and not is_written_out(run):
         return Defaults(Member(run, "shell"), Member(run, "working-directory"))
     return Defaults(fields(run).get("shell"), fields(run).get("working-directory"))
 
@@ -127,14 +122,18 @@ def _resolve_needs(jobs: Template, problems: Problems) -> dict[str, _Needs]:
     bodies = fields(jobs)
     keys = {key.lower(): key for key in bodies}
     graph: dict[str, _Needs] = {key: {} for key in bodies}
-    for key, body in bodies.items():
-        for need in items(fields(body).get("needs")):
-            name = text_of(need)
-            if needed := keys.get(name.lower()):
-                graph[key][needed] = need.place
-            else:
-                problem = f"The job {quoted(key)} needs {quoted(name)}, which is not a job here."
-                problems.add(need.place, problem + did_you_mean(name, bodies))
+    edges = [
+        (key, text_of(need), need.place)
+        for key, body in bodies.items()
+        for need in items(fields(body).get("needs"))
+    ]
+    hints = near_misses((name for _, name, _ in edges if name.lower() not in keys), bodies)
+    for key, name, place in edges:
+        if needed := keys.get(name.lower()):
+            graph[key][needed] = place
+        else:
+            problem = f"The job {quoted(key)} needs {quoted(name)}, which is not a job here."
+            problems.add(place, problem + hints.get(name, ""))
     if not graph:
         problems.add(jobs.place, "The workflow has no jobs. Add one.")
     else:

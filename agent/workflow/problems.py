@@ -1,8 +1,9 @@
 """Collects what is wrong with a file, so that one pass reports all of it."""
 
 from collections.abc import Iterable
+from itertools import islice
 
-from agent.protocol.errors import UsageError
+from agent.protocol.errors import UsageError, did_you_mean
 from agent.workflow.model import Problem
 from agent.workflow.template import Place
 
@@ -23,7 +24,7 @@ class Problems:
         self._found: set[Problem] = set()
 
     def add(self, place: Place, message: str) -> None:
-        """Gives up at the limit: looking for near misses makes each problem costly."""
+        """Gives up at the limit, past which nobody reads on."""
         self._found.add(Problem(place, message))
         if len(self._found) == MAX_PROBLEMS:
             last = max(self._found).place
@@ -33,6 +34,12 @@ class Problems:
     def raise_any(self) -> None:
         if self._found:
             raise WorkflowError(self._found)
+
+
+def near_misses(unknown: Iterable[str], known: Iterable[str]) -> dict[str, str]:
+    """`did_you_mean` for a few words. Both lists are the user's, and comparing them is costly."""
+    candidates = [name[:100] for name in islice(known, 300)]
+    return {word: did_you_mean(word[:100], candidates) for word in islice(unknown, 5)}
 
 
 def quoted(text: str) -> str:

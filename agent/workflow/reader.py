@@ -21,6 +21,9 @@ MAX_DEPTH = 50
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 4_000_000
 
+_TOO_DEEP = f"Values are nested more than {MAX_DEPTH} deep. Flatten them."
+_MARKED_VALUE = re.compile(r"(?:^ *[\w-]+: +\[?|^ *- +|, )([*!@`%])")
+
 Scalar = bool | float | str | None
 
 
@@ -73,19 +76,27 @@ def _place_of_byte(data: bytes, offset: int, file: str) -> Place:
 
 def _explain(error: yaml.MarkedYAMLError, data: bytes, file: str) -> tuple[Place, str]:
     """libyaml says which token it missed. People need to hear what they typed."""
-    mark, problem = error.problem_mark, error.problem
+    mark, problem = error.problem_mark, str(error.problem)
     assert mark
     place = Place(file, mark.line + 1, mark.column + 1)
     line = b"".join(data.splitlines()[mark.line : mark.line + 1]).decode(errors="replace")
-    indentation = line.removesuffix(line.lstrip())
-    if odd := indentation.strip(" "):
-        name = "a tab" if odd[0] == "\t" else f"the character U+{ord(odd[0]):04X}"
-        return place, f"This line is indented with {name}. YAML is indented with plain spaces."
-    if problem and problem.startswith("mapping values are not allowed"):
+    if odd := line.removesuffix(line.lstrip()).strip(" "):
+        return place, _odd_indentation(odd[0])
+    if marker := _MARKED_VALUE.search(line[: mark.column + 1]):
+        problem = f"A value that starts with '{marker[1]}' has a meaning in YAML. Put it in quotes."
+        return place._replace(column=marker.start(1) + 1), problem
+    if problem.startswith("mapping values are not allowed"):
         return place, "A ':' cannot stand here. Check the indentation, or put the value in quotes."
+    if problem.startswith("exceeded maximum nesting"):  # a newer libyaml looks ahead of us
+        return place, _TOO_DEEP
     if error.context and error.context_mark:
         problem = f"{problem} {error.context} that starts on line {error.context_mark.line + 1}"
     return place, f"This is not valid YAML: {problem}. Check the indentation and the quotes."
+
+
+def _odd_indentation(character: str) -> str:
+    name = "a tab" if character == "\t" else f"the character U+{ord(character):04X}"
+    return f"This line is indented with {name}. YAML is indented with plain spaces."
 
 
 def _integer(text: str) -> float:
@@ -131,6 +142,17 @@ def _scalar(event: yaml.ScalarEvent, place: Place) -> Scalar:
     if event.style or not re.fullmatch(form, text):
         _refuse(place, f"The text {quoted(text)} does not fit its tag !!{name}. Remove the tag.")
     return convert(text)
+
+
+def _key_name(event: yaml.Event, key: Template) -> str:
+    name = event.value if isinstance(event, yaml.ScalarEvent) else key.literal
+    if not isinstance(name, str):
+        _refuse(key.place, "A key must be text. Quote a value that starts with '{{'.")
+    if name == "<<":
+        _refuse(key.place, "Workflows have no merge key '<<'. Alias a whole value instead.")
+    if name.startswith("\N{NO-BREAK SPACE}"):  # pasted from a web page, and valid YAML
+        _refuse(key.place, _odd_indentation(name[0]))
+    return name
 
 
 class _Anchor(NamedTuple):
@@ -211,11 +233,7 @@ class _Reader:
         tallest = 0
         while not isinstance(event := self._next(), yaml.MappingEndEvent):
             key, _ = self._node(event, depth)
-            name = event.value if isinstance(event, yaml.ScalarEvent) else key.literal
-            if not isinstance(name, str):
-                _refuse(key.place, "A key must be text. Quote a value that starts with '{{'.")
-            if name == "<<":
-                _refuse(key.place, "Workflows have no merge key '<<'. Alias a whole value instead.")
+            name = _key_name(event, key)
             node, height = self._node(self._next(), depth)
             tallest = max(tallest, height)
             if line := lines.get(fold(name)):
@@ -231,7 +249,7 @@ class _Reader:
         self._values += values
         self._characters += characters
         if depth > MAX_DEPTH:
-            _refuse(place, f"Values are nested more than {MAX_DEPTH} deep. Flatten them.")
+            _refuse(place, _TOO_DEEP)
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
             _refuse(
                 place,

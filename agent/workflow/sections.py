@@ -11,6 +11,7 @@ from agent.protocol.errors import did_you_mean
 from agent.workflow import schema
 from agent.workflow.expressions import Scope, Value
 from agent.workflow.problems import quoted
+from agent.workflow.shapes import fields, is_written_out
 from agent.workflow.template import (
     Literal,
     MappingTemplate,
@@ -146,8 +147,8 @@ class _Section(dict[str, Template]):
 
 
 def _members(mapping: Template, scope: Scope) -> dict[str, Template]:
-    if isinstance(mapping, MappingTemplate) and all(key.is_literal for key, _ in mapping.pairs):
-        return {key.text(scope): value for key, value in mapping.pairs}
+    if is_written_out(mapping):
+        return fields(mapping)
     return {
         key: Literal(value, mapping.place, mapping.source)
         for key, value in mapping.mapping(scope).items()

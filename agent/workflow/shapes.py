@@ -111,6 +111,11 @@ def fields(mapping: Template | None) -> dict[str, Template]:
     return {text_of(key): value for key, value in pairs(mapping) if key.is_literal}
 
 
+def is_written_out(value: Template) -> bool:
+    """Whether it is a mapping with no expression for a key."""
+    return isinstance(value, MappingTemplate) and all(key.is_literal for key, _ in value.pairs)
+
+
 def pairs(mapping: Template | None) -> tuple[tuple[Template, Template], ...]:
     return mapping.pairs if isinstance(mapping, MappingTemplate) else ()
 
@@ -138,14 +143,15 @@ def _either(words: list[str]) -> str:
 class _Checker:
     def __init__(self, problems: Problems) -> None:
         self._problems = problems
-        self._checked: dict[tuple[Template, int], Template] = {}
+        # A shape is kept beside its result, so that no other takes its id.
+        self._checked: dict[tuple[Template, int], tuple[Template, Shape]] = {}
 
     def check(self, value: Template, shape: Shape, name: str) -> Template:
         """`name` says in a message what the value is for. An anchor is checked once per shape."""
         memo = (value, id(shape))
         if memo not in self._checked:
-            self._checked[memo] = self._check(value, shape, name)
-        return self._checked[memo]
+            self._checked[memo] = self._check(value, shape, name), shape
+        return self._checked[memo][0]
 
     def _check(self, value: Template, shape: Shape, name: str) -> Template:
         anything = shape if "any" in shape.scalars else None
@@ -211,7 +217,7 @@ class _Checker:
             if not key.is_literal:
                 known = None if isinstance(key, Insert) or forms[0].keys else forms[0].rest
                 below = known or ANY.using(shape.contexts, shape.functions)
-                checked.append((key, self._check(value, below, quoted(key.source))))
+                checked.append((key, self.check(value, below, quoted(key.source))))
             elif narrowed := tuple(form for form in forms if word in form.keys):
                 forms = narrowed
                 checked.append((key, self.check(value, forms[0].keys[word], quoted(word))))
@@ -225,8 +231,8 @@ class _Checker:
 
     def _require(self, mapping: MappingTemplate, forms: tuple[Record, ...], name: str) -> None:
         if len(forms) > 1:
-            # The first two are the usual ones.
-            missing = [_either([quoted(form.required[0]) for form in forms[:2]])]
+            usual = 2 if len(forms) > 3 else len(forms)  # a step's other forms are rare
+            missing = [_either([quoted(form.required[0]) for form in forms[:usual]])]
         else:
             missing = [quoted(key) for key in forms[0].required if not mapping.get(key)]
         for key in missing:
