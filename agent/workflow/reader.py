@@ -22,6 +22,7 @@ MAX_VALUES = 100_000
 MAX_CHARACTERS = 4_000_000
 
 _TOO_DEEP = f"Values are nested more than {MAX_DEPTH} deep. Flatten them."
+_NO_BREAK_AFTER_KEY = re.compile(rb"^[ -]*+[\w-]++:(\xc2\xa0)", re.MULTILINE)
 _MARKED_VALUE = re.compile(r"(?:^ *[\w-]+: +\[?|^ *- +|, )([*!@`%])")
 
 Scalar = bool | float | str | None
@@ -82,6 +83,11 @@ def _explain(error: yaml.MarkedYAMLError, data: bytes, file: str) -> tuple[Place
     line = b"".join(data.splitlines()[mark.line : mark.line + 1]).decode(errors="replace")
     if odd := line.removesuffix(line.lstrip()).strip(" "):
         return place, _odd_indentation(odd[0])
+    if pasted := _NO_BREAK_AFTER_KEY.search(data):
+        place = _place_of_byte(data, pasted.start(1), file)
+        return place, "A no-break space (U+00A0) follows this ':'. Type a plain space instead."
+    if line.startswith("```"):
+        return place, "This line is a Markdown code fence, not YAML. Remove it."
     if marker := _MARKED_VALUE.search(line[: mark.column + 1]):
         problem = f"A value that starts with '{marker[1]}' has a meaning in YAML. Put it in quotes."
         return place._replace(column=marker.start(1) + 1), problem

@@ -180,7 +180,9 @@ class _Checker:
         if "text" in allowed or (text and "name" in allowed) or text in shape.choices:
             return Literal(text, parsed.place) if kind else parsed
         hint = did_you_mean(text, shape.choices)
-        if "boolean" in allowed and text.lower() in ("true", "false"):
+        if ("boolean" in allowed and text.lower() in ("true", "false")) or (
+            "number" in allowed and text.replace(".", "", 1).isdecimal()
+        ):
             hint = " Remove the quotes."
         self._mismatch(written.place, shape, name, quoted(text) if text else "nothing", hint)
         return parsed

@@ -146,6 +146,7 @@ def test_each_place_has_its_own_contexts(line, allowed, refused):
         ("uses: ./a.yml", "'uses' does not go with 'runs-on'"),
         ("timeout-minutes: soon", "Expected a number for 'timeout-minutes', but found 'soon'."),
         ("continue-on-error: 'true'", "Remove the quotes."),
+        ("timeout-minutes: '10'", "Remove the quotes."),
         ("env: [A]", "Expected a mapping for 'env', but found a list."),
         ("env: {A: '${{ insert }}'}", "can only be a key"),
         ("container: {options: -t}", "'image' is missing"),

@@ -55,6 +55,8 @@ def test_an_alias_stands_for_its_anchor():
         ("a: 1\nb: 2\nA: 3", "3:1: 'A' is already set on line 1"),
         ("a:\n\tb: 1", "2:1: This line is indented with a tab"),
         ("a:\n  b: 1\n\xa0\xa0c: 1", "3:1: This line is indented with the character U+00A0"),
+        ("a:\xa0x\nb: 1", "1:3: A no-break space"),
+        ("```yaml\na: 1\n```", "1:1: This line is a Markdown code fence"),
         ("run: echo a: b", "1:12: A ':' cannot stand here"),
         ("a: 'open\nb: 1\n", "3:1: This is not valid YAML"),
         ("a: 1\n---\nb: 1", "2:1: A second YAML document"),
