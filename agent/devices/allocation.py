@@ -5,7 +5,7 @@ affinity inside it. Among equals it has the least with the devices that stay fre
 fill the gaps and large sets stay whole.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Set
+from collections.abc import Callable, Hashable, Iterable, Set
 from itertools import combinations
 from math import comb
 
@@ -86,26 +86,28 @@ def _choices(
         return (chips for chips in slices if len(chips) == count and set(chips) <= set(ids))
     if comb(len(ids), count) <= _EXHAUSTIVE_LIMIT:
         return combinations(ids, count)
-    return _grown(pool, count, affinity, total)
+    fullest_first = sorted(ids, key=total.__getitem__, reverse=True)
+    seeds = {device.pci: device.id for device in reversed(pool)}  # a GPU's partitions are alike
+    grown = (_grown(seed, fullest_first, count, affinity) for seed in reversed(seeds.values()))
+    return (*grown, _shrunk(ids, count, affinity))
 
 
-def _grown(
-    pool: list[Device], count: int, affinity: Affinity, total: dict[str, int]
-) -> Iterator[tuple[str, ...]]:
-    """Sets grown from each GPU in turn, by adding the device closest to those already in.
+def _grown(seed: str, ids: list[str], count: int, affinity: Affinity) -> tuple[str, ...]:
+    """Keeps adding the device closest to those already in. It finds a gap that fits."""
+    chosen = [seed]
+    pull = {id: 0 for id in ids if id != seed}
+    while len(chosen) < count:
+        newest = affinity[chosen[-1]]
+        pull = {id: so_far + newest[id] for id, so_far in pull.items()}
+        chosen.append(max(pull, key=pull.__getitem__))
+        del pull[chosen[-1]]
+    return tuple(chosen)
 
-    When a group is used up, the next one can be the fullest, for the tightest set, or the
-    emptiest, for the least harm to the others. Both are tried.
-    """
-    seeds = {device.pci: device.id for device in reversed(pool)}  # partitions are all alike
-    for direction in (1, -1):
-        order = sorted((device.id for device in pool), key=lambda id: direction * total[id])
-        for seed in reversed(seeds.values()):
-            chosen = [seed]
-            pull = {other: 0 for other in order if other != seed}
-            while len(chosen) < count:
-                newest = affinity[chosen[-1]]
-                pull = {other: sum_ + newest[other] for other, sum_ in pull.items()}
-                chosen.append(max(pull, key=pull.__getitem__))
-                del pull[chosen[-1]]
-            yield tuple(chosen)
+
+def _shrunk(ids: list[str], count: int, affinity: Affinity) -> tuple[str, ...]:
+    """Keeps dropping the device that is held least. It finds the densest groups."""
+    hold = {a: sum(affinity[a][b] for b in ids) for a in ids}
+    while len(hold) > count:
+        weakest = min(hold, key=hold.__getitem__)
+        hold = {id: held - affinity[weakest][id] for id, held in hold.items() if id != weakest}
+    return tuple(hold)

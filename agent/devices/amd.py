@@ -1,5 +1,6 @@
 """AMD GPUs and their partitions, from the KFD topology and the PCI bus."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -132,7 +133,7 @@ def _gpus(root: Path, pci: Sequence[PciFunction]) -> dict[PciFunction, dict[int,
 
 
 def _is_integrated(function: PciFunction) -> bool:
-    has_own_memory = (function.path / "mem_busy_percent").exists()
+    has_own_memory = os.path.exists(function.path / "mem_busy_percent")
     return (function.device or 0) in _INTEGRATED_IDS and not has_own_memory
 
 

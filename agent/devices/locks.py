@@ -100,9 +100,10 @@ def _open(path: Path, files: ExitStack) -> int:
 def _create(path: Path) -> None:
     folder = path.parent
     try:
-        with suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            folder.chmod(0o1777)
+        for missing, mode in ((folder.parent, 0o755), (folder, 0o1777)):  # on a simulated host
+            with suppress(FileExistsError):
+                missing.mkdir()
+                missing.chmod(mode)
         # The file gets its name only once every user can read it, whatever our umask is.
         with tempfile.NamedTemporaryFile(dir=folder) as draft, suppress(FileExistsError):
             os.fchmod(draft.fileno(), 0o444)

@@ -89,7 +89,9 @@ def add_amd_gpus(
     for gpu in range(count):
         bus = 0x13 + 0x10 * gpu
         numa = 2 * gpu // count if count > 2 else 0
-        tree.pci(f"0000:{bus:02x}:00.0", (amd.PCI_VENDOR, pci_id), 0x030000, "amdgpu", numa)
+        card = tree.pci(f"0000:{bus:02x}:00.0", (amd.PCI_VENDOR, pci_id), 0x030000, "amdgpu", numa)
+        if partitions > 1:
+            tree.file(f"{card}/current_compute_partition", "CPX")
         for partition in range(partitions):
             index = gpu * partitions + partition
             tree.properties(

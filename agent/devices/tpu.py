@@ -1,5 +1,6 @@
 """Google TPUs, found on the PCI bus. Their nodes are either accel or VFIO."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -105,7 +106,8 @@ def _accel_nodes(root: Path) -> dict[str, str]:
     """PCI address -> node."""
     nodes = {}
     for entry in sysfs.numbered(root / "sys/class/accel", "accel").values():
-        for address in (sysfs.text(entry / "pci_address"), (entry / "device").resolve().name):
+        parent = os.path.basename(os.path.realpath(entry / "device"))
+        for address in (sysfs.text(entry / "pci_address"), parent):
             nodes[address] = f"/dev/{entry.name}"
     return nodes
 
