@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 
 from agent.workflow import schema
-from agent.workflow.events import is_required
 from agent.workflow.lint import step_warnings
 from agent.workflow.model import (
     Action,
@@ -20,6 +19,7 @@ from agent.workflow.reader import read_yaml
 from agent.workflow.shapes import conform, fields, pairs, text_of
 from agent.workflow.steps import build_steps
 from agent.workflow.template import Template, parse_condition
+from agent.workflow.triggers import is_required
 
 
 def parse_action(source: str, file: str) -> Action:

@@ -6,7 +6,6 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
 from agent.workflow import schema
-from agent.workflow.events import build_events
 from agent.workflow.lint import unsupported_in_job, workflow_warnings
 from agent.workflow.model import Call, Defaults, Job, LocalAction, RemoteAction, Workflow
 from agent.workflow.problems import Problems, near_misses, quoted
@@ -15,6 +14,7 @@ from agent.workflow.sections import Member
 from agent.workflow.shapes import conform, fields, is_written_out, items, pairs, text_of
 from agent.workflow.steps import build_steps, check_id, parse_uses
 from agent.workflow.template import Place, Template, parse_condition
+from agent.workflow.triggers import build_events
 
 _RUNNER_GROUP = re.compile(r"(?:(?:org|organization|ent|enterprise)/)?[^/]+")
 
