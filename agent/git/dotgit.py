@@ -20,7 +20,6 @@ REF_FORMAT = "--format=%(objectname) %(refname)"
 class Call(NamedTuple):
     arguments: tuple[str, ...]
     env: Mapping[str, str]
-    stdin: bytes = b""
 
 
 class Recipe(NamedTuple):

@@ -214,7 +214,7 @@ def _refs(checkout: Checkout, depth: int) -> dict[str, str]:
 
 def _run(call: dotgit.Call) -> bytes:
     done = subprocess.run(
-        ["git", *call.arguments], env=call.env, input=call.stdin, capture_output=True, check=False
+        ["git", *call.arguments], env=call.env, input=b"", capture_output=True, check=False
     )
     if done.returncode:
         raise UsageError(
