@@ -17,6 +17,10 @@ class UsageError(AgentError):
     exit_status = 2
 
 
+class BusyError(UsageError):
+    """Another agent has the state folder."""
+
+
 class UnreachableError(AgentError):
     """The hub or the container engine does not answer."""
 

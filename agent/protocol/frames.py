@@ -28,7 +28,7 @@ class Kind(IntEnum):
 
 
 class Frame(NamedTuple):
-    kind: Kind
+    kind: int  # a reader skips a kind that it does not know
     time: float
     data: bytes
 
@@ -58,4 +58,4 @@ def decode(data: bytes) -> Iterator[Frame]:
     while start < len(data):
         kind, length, at = HEADER.unpack_from(data, start)
         start += HEADER.size + length
-        yield Frame(Kind(kind), at, data[start - length : start])
+        yield Frame(kind, at, data[start - length : start])

@@ -10,6 +10,7 @@ from agent.protocol.errors import UsageError
 SYSTEM_CONFIG = Path("/etc/fleet-agent/config.toml")
 SYSTEM_STATE = Path("/var/lib/fleet-agent")
 SOCKET = "agent.sock"
+DATABASE = "hub.db"
 
 
 def default_state_dir() -> Path:

@@ -43,6 +43,7 @@ class Cause(StrEnum):
     IMAGE_PULL = "image_pull"
     DISK = "disk"
     ENGINE = "engine"
+    WORKER = "worker"
     HOST_LOST = "host_lost"
 
 

@@ -1,0 +1,82 @@
+"""`agent jobs`, `agent logs` and `agent cancel`."""
+
+import sys
+import time
+from collections.abc import Iterable
+from urllib.parse import quote, urlencode
+
+import click
+
+from agent.cli import text
+from agent.cli.client import find_hub
+from agent.cli.follow import Printer, follow
+from agent.cli.options import config_option, json_option
+from agent.cli.standalone import hub_or_archive
+from agent.cli.text import Json
+
+
+def job_id(_: click.Context, __: click.Parameter, value: str) -> str:
+    return quote(value, safe="")
+
+
+def jobs_table(jobs: Iterable[Json], *, hosts: bool = False) -> str:
+    def row(job: Json) -> list[object]:
+        since = job["started_at"] or job["queued_at"]
+        took = since and text.duration((job["finished_at"] or time.time()) - since)
+        return [job["id"], job["name"], job["state"], *[job["host"]] * hosts, took, job["reason"]]
+
+    return text.table(["JOB", "NAME", "STATE", *["HOST"] * hosts, "TIME", "REASON"], map(row, jobs))
+
+
+@click.command()
+@click.option("--run", metavar="RUN", help="Only the jobs of this run.")
+@click.option("-n", "--limit", type=click.IntRange(1), help="How many [default: 50; JSON: 1000].")
+@json_option
+@config_option
+def jobs(run: str | None, limit: int | None, as_json: bool) -> None:
+    """List the latest jobs, finished ones included.
+
+    \b
+    Example:
+      agent jobs --run 7
+    """
+    query = {"limit": limit or (1000 if as_json or run else 50), "run": run or ""}
+    with hub_or_archive() as client:
+        listed = client.call("GET", f"/jobs?{urlencode(query)}")
+    if as_json:
+        text.print_json(listed)
+    elif listed:
+        click.echo(jobs_table(listed, hosts=len({job["host"] for job in listed} - {None}) > 1))
+    else:
+        click.echo("No jobs yet. Try `agent exec -- echo hello`.")
+
+
+@click.command()
+@click.argument("job", callback=job_id)
+@click.option("-f", "--follow", "wait", is_flag=True, help="Go on until it ends.")
+@config_option
+def logs(job: str, wait: bool) -> None:
+    """Print the log of a job, or of all the jobs of a run.
+
+    \b
+    Example:
+      agent logs -f 7.1
+    """
+    with hub_or_archive() as client:
+        follow(client, job, Printer(sys.stdout.buffer), wait=wait)
+
+
+@click.command()
+@click.argument("job", callback=job_id)
+@config_option
+def cancel(job: str) -> None:
+    """Stop a job, or a whole run.
+
+    Steps and jobs with `if: always()` still run. Cancel again to stop those too.
+
+    \b
+    Example:
+      agent cancel 7.1
+    """
+    state = find_hub().call("POST", f"/jobs/{job}/cancel")["state"]
+    click.echo(f"{job} is {'being cancelled' if state in ('running', 'halted') else state}.")

@@ -1,0 +1,52 @@
+"""The `agent` command."""
+
+import sys
+from importlib import import_module
+
+import click
+
+from agent import __version__
+from agent.cli.options import config_option
+from agent.cli.text import printable
+from agent.protocol.errors import AgentError, did_you_mean
+
+# Each command's module is imported when it is needed. `--help` lists them in this order.
+COMMANDS = {
+    "run": "run:run",
+    "exec": "run:execute",
+    "lint": "lint:lint",
+    "status": "status:status",
+    "jobs": "jobs:jobs",
+    "logs": "jobs:logs",
+    "cancel": "jobs:cancel",
+    "serve": "serve:serve",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"There is no command '{cmd_name}'.{did_you_mean(cmd_name, COMMANDS)}")
+        module, _, name = COMMANDS[cmd_name].partition(":")
+        command: click.Command = getattr(import_module(f"agent.cli.{module}"), name)
+        return command
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="Fleet Agent")
+@config_option
+def agent() -> None:
+    """A self-hosted CI runner for TPU, AMD and NVIDIA hosts."""
+
+
+def main() -> None:
+    try:
+        agent()
+    except AgentError as error:
+        click.echo(printable(str(error), keep="\n"), err=True)
+        sys.exit(error.exit_status)

@@ -1,0 +1,73 @@
+"""Hands a run to the hub, which says what else it needs from the working tree."""
+
+import json
+import os
+from pathlib import Path
+
+from agent.cli.client import Client
+from agent.cli.text import Json
+from agent.git.facts import Checkout
+from agent.protocol.errors import UsageError
+
+MAX_FILE_BYTES = 4 << 20  # the hub has a tighter limit for workflows, and says so
+
+
+def workflow_files(file: Path, root: Path) -> Json:
+    """A workflow in the repository goes by its path from the root, as it does on GitHub."""
+    absolute = Path(os.path.abspath(file))
+    name = str(absolute.relative_to(root) if absolute.is_relative_to(root) else file)
+    return {"file": name, "files": {name: _read(file)}}
+
+
+def read_payload(file: Path) -> Json:
+    try:
+        payload = json.loads(_read(file))
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{file}:{error.lineno}: this is not valid JSON: {error.msg}.") from None
+    if not isinstance(payload, dict):
+        raise UsageError(f"{file}: an event's payload must be a JSON object.")
+    return payload
+
+
+def submit(client: Client, request: Json, checkout: Checkout) -> Json:
+    request = request | {"checkout": checkout._asdict()}
+    while missing := (answer := client.call("POST", "/runs", request)).get("missing"):
+        for name, caller in missing["files"].items():
+            request["files"][name] = _read_called(Path(checkout.root), name, caller)
+        if missing["snapshot"]:
+            request["snapshot"] = _upload_snapshot(client, checkout, **missing["snapshot"])
+    return dict(answer)
+
+
+def _upload_snapshot(client: Client, checkout: Checkout, depth: int, submodules: bool) -> str:
+    import tempfile
+
+    from agent.git.snapshot import write_snapshot
+
+    with tempfile.TemporaryFile() as archive:
+        write_snapshot(checkout, archive, depth=depth, submodules=submodules)
+        archive.seek(0)
+        return str(client.call("POST", "/snapshots", archive)["snapshot"])
+
+
+def _read_called(root: Path, name: str, caller: str) -> str:
+    """The hub names the file, so it gets only a workflow of this repository."""
+    file = Path(os.path.abspath(root / name))
+    if not (
+        file.is_relative_to(root) and file.suffix.lower() in (".yml", ".yaml") and file.is_file()
+    ):
+        raise UsageError(f"{caller}: there is no workflow './{name}' in {root}.")
+    return _read(file)
+
+
+def _read(file: Path) -> str:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise UsageError(f"{file}: the file is over {MAX_FILE_BYTES >> 20} MiB.")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"{file}: the file cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{file}: this is not UTF-8 text. Save it as UTF-8.") from None

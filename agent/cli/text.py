@@ -1,0 +1,65 @@
+"""Plain tables and phrases for a terminal. `click.echo` drops the colours when output is piped."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+Json = dict[str, Any]
+
+_COLOURS = {
+    **dict.fromkeys(("succeeded", "free", "ready"), "green"),
+    **dict.fromkeys(("failed", "quarantined", "offline", "unready"), "red"),
+    **dict.fromkeys(("halted", "cancelled", "checking", "drained"), "yellow"),
+    **dict.fromkeys(("running", "leased"), "cyan"),
+}
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spells out what a terminal would obey or hide."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def styled(text: str, **style: Any) -> str:
+    return text if os.environ.get("NO_COLOR") else click.style(text, **style)
+
+
+def state(word: str, width: int = 0) -> str:
+    return styled(word.ljust(width), fg=_COLOURS.get(word))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """The last column is left unpadded, so it is the place for long text."""
+    cells = [[printable(" ".join(str(cell or "").split())) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
+    widths[-1] = 0
+    lines = [styled("  ".join(map(str.ljust, headings, widths)), dim=True)]
+    for row in cells:
+        columns = zip(headings, row, widths, strict=True)
+        padded = (state(c, w) if h == "STATE" else c.ljust(w) for h, c, w in columns)
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join(lines)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{max(seconds, 0):.1f}s"
+    minutes, rest = divmod(int(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))

@@ -1,0 +1,181 @@
+"""The settings. `config.example.toml` documents each one, and a test keeps the two in step."""
+
+import dataclasses
+import os
+import re
+import socket
+from collections.abc import Sequence
+from ipaddress import IPv4Network
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsError
+
+from agent.containers.images import PullPolicy
+from agent.protocol.devices import DeviceOptions
+from agent.protocol.errors import UsageError, did_you_mean
+from agent.protocol.grants import Grants
+from agent.protocol.messages import HaltWhen, Name
+from agent.protocol.places import default_state_dir, find_config, read_config
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError("it must be HOST:PORT, such as 127.0.0.1:9464")
+    return host.strip("[]"), int(port)
+
+
+def _address(address: str) -> str:
+    split_address(address)
+    return address
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Address = Annotated[str, AfterValidator(_address)]
+Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Host(Section):
+    name: Name = Field(default_factory=socket.gethostname)
+    root: Location = Path("/")
+    labels: list[str] = []
+    max_jobs: PositiveInt = 8
+    grants: Grants = Grants()
+
+
+class Containers(Section):
+    default_image: str = "ubuntu:24.04"
+    pull: PullPolicy = "missing"
+    network: Literal["bridge", "none"] = "bridge"
+    image_aliases: dict[str, str] = {}
+    blocked_ranges: list[IPv4Network] = [IPv4Network("169.254.0.0/16")]
+    waive_block: bool = False
+
+
+class Jobs(Section):
+    max_log_size: ByteSize = ByteSize(1 << 30)
+    interrupt_seconds: NonNegativeFloat = 7.5
+    terminate_seconds: NonNegativeFloat = 2.5
+
+
+class Actions(Section):
+    base_url: str = "https://github.com"
+
+
+class Metrics(Section):
+    listen: Address = "127.0.0.1:9464"
+
+
+class Hub(Section):
+    url: str | None = None
+    token_file: Location | None = None
+    listen: Address | None = None
+    database: str | None = Field(default=None, repr=False)
+
+
+class Profile(Section):
+    devices: Annotated[list[str], BeforeValidator(_listed)] = []
+    image: str | None = None
+    cpus: PositiveFloat | None = None
+    memory: ByteSize | None = None
+    halt: Annotated[list[HaltWhen], BeforeValidator(_listed)] = []
+    grants: Grants = Grants()
+    allow: list[Annotated[str, Field(pattern=r"^user:.+")]] = []
+
+    @model_validator(mode="after")
+    def _grants_are_not_for_everyone(self) -> Self:
+        if self.grants and not self.allow:
+            raise ValueError('a profile with grants must say who may use it: allow = ["user:NAME"]')
+        return self
+
+
+class Settings(BaseSettings, env_prefix="FLEET_", env_nested_delimiter="__"):
+    state_dir: Location = Field(default_factory=default_state_dir)
+    host: Host = Field(default_factory=Host)
+    devices: DeviceOptions = DeviceOptions()
+    containers: Containers = Containers()
+    jobs: Jobs = Jobs()
+    actions: Actions = Actions()
+    metrics: Metrics = Metrics()
+    hub: Hub = Hub()
+    profiles: dict[str, Profile] = {}
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return env_settings, init_settings
+
+
+def load_settings(given: Path | None) -> Settings:
+    file = find_config(given)
+    values: dict[str, Any] = read_config(file)
+    try:
+        return Settings(**values)
+    except SettingsError as error:
+        raise UsageError(
+            f"A FLEET_ variable is wrong: {error}. Write lists and tables as JSON."
+        ) from None
+    except ValidationError as error:
+        text = file.read_text("utf-8-sig") if file else ""
+        raise UsageError("\n".join(_explain(e, file, text) for e in error.errors())) from None
+
+
+def _explain(error: ErrorDetails, file: Path | None, text: str) -> str:
+    keys = [part for part in error["loc"] if isinstance(part, str)]
+    name, variable = ".".join(keys), "FLEET_" + "__".join(keys).upper()
+    place = variable if variable in os.environ else f"{file}:{_line_of(keys, text)}"
+    if error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        hint = did_you_mean(keys[-1], _known_keys(keys[:-1])) or " See config.example.toml."
+        return f"{place}: there is no setting '{name}'.{hint}"
+    cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"{place}: '{name}' is wrong: {cause}."
+
+
+def _known_keys(table: Sequence[str]) -> list[str]:
+    kind: Any = Settings
+    for key in table:
+        kind = get_args(kind)[1] if get_origin(kind) is dict else kind.__annotations__[key]
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return list(kind.model_fields)
+
+
+def _line_of(keys: Sequence[str], text: str) -> int:
+    """The first line that names the most of `keys`, since tomllib keeps no positions."""
+    table: list[str] = []
+    best = (0, -1)
+    for number, line in enumerate(text.splitlines(), 1):
+        if match := re.match(r"\s*\[+([^\]]+)\]|\s*([^=#]+)=", line):
+            named = [part.strip("\"'") for part in re.findall(r"\"[^\"]*\"|[\w-]+", match[0])]
+            table, path = (named, named) if match[1] else (table, table + named)
+            if all(ours == theirs for ours, theirs in zip(keys, path, strict=False)):
+                best = max(best, (min(len(path), len(keys)), -number))
+    return -best[1]

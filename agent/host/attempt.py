@@ -1,0 +1,120 @@
+"""The daemon's side of one attempt at a job: it follows the worker, and reports how it ended."""
+
+import asyncio
+import shutil
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import structlog
+from pydantic import ValidationError
+
+from agent.protocol.messages import (
+    Assignment,
+    Cancel,
+    Instruction,
+    Lease,
+    Message,
+    Progress,
+    Result,
+)
+from agent.protocol.places import socket_address
+from agent.protocol.states import Cause
+from agent.worker.folder import JobFolder, write_whole
+
+log = structlog.get_logger()
+
+FULL_DISK_BYTES = 1 << 20
+
+
+class Record(Message):
+    """What a daemon must know in order to adopt the attempt. It holds no secret."""
+
+    job: str
+    ticket: str
+    requests: list[str]
+    started: float
+    devices: list[str] | None = None  # its lease, once the worker has it
+
+
+class Attempt:
+    def __init__(self, folder: JobFolder, record: Record) -> None:
+        self.folder = folder
+        self.record = record
+        self.progress = Progress()
+        self.cancel: Cancel | None = None
+        self.log = log.bind(job=record.job, ticket=record.ticket)
+        self._worker: asyncio.StreamWriter | None = None
+
+    @classmethod
+    def create(cls, jobs: Path, assignment: Assignment) -> Self:
+        record = Record(
+            job=assignment.job,
+            ticket=assignment.ticket,
+            requests=assignment.resources.devices,
+            started=time.time(),
+        )
+        return cls(JobFolder(jobs / assignment.ticket), record)
+
+    @classmethod
+    def load(cls, path: Path) -> Self | None:
+        folder = JobFolder(path)
+        try:
+            return cls(folder, Record.model_validate_json(folder.record.read_bytes()))
+        except (OSError, ValidationError):
+            return None
+
+    def save(self) -> None:
+        self.folder.path.mkdir(mode=0o700, exist_ok=True)
+        self.folder.log.touch()
+        write_whole(self.folder.record, self.record.model_dump_json())
+
+    async def follow(self, assignment: Assignment | None) -> AsyncIterator[Progress | None]:
+        """The worker's reports, and None when its spool grows, until it exits."""
+        with suppress(OSError, asyncio.IncompleteReadError):
+            with socket_address(self.folder.control) as address:
+                reader, self._worker = await asyncio.open_unix_connection(address)
+            try:
+                self.tell(Instruction(assignment=assignment))
+                self.tell(Instruction(cancel=self.cancel))
+                while True:
+                    line = (await reader.readuntil()).strip()
+                    yield Progress.model_validate_json(line) if line else None
+            finally:
+                self._worker.close()
+                self._worker = None
+
+    def tell(self, instruction: Instruction) -> None:
+        if self._worker and not self._worker.is_closing():
+            self._worker.write(instruction.model_dump_json().encode() + b"\n")
+
+    def stop(self, cancel: Cancel) -> None:
+        self.cancel = cancel
+        self.log.info("job_cancelling", reason=cancel.reason)
+        self.tell(Instruction(cancel=cancel))
+
+    def grant(self, lease: Lease) -> None:
+        self.record = self.record.model_copy(update={"devices": lease.devices})
+        self.save()
+        self.progress = Progress()
+        self.log.info("job_leased", devices=lease.devices)
+        self.tell(Instruction(lease=lease))
+
+    def result(self) -> Result:
+        """Call once the worker has exited."""
+        with suppress(OSError):
+            if said := self.folder.worker_log.read_text(errors="replace").strip():
+                self.log.warning("worker_output", output=said[-8000:])
+        with suppress(OSError, ValidationError):
+            return Result.model_validate_json(self.folder.result.read_bytes())
+        if self.record.started < time.time() - time.clock_gettime(time.CLOCK_BOOTTIME):
+            return Result.failure(Cause.HOST_LOST, "the host rebooted")
+        if shutil.disk_usage(self.folder.path.parent).free < FULL_DISK_BYTES:
+            return Result.failure(
+                Cause.DISK, "the host's disk is full. Free some space under state_dir."
+            )
+        return Result.failure(
+            Cause.WORKER, "its worker process died. The daemon's log may say why."
+        )

@@ -1,0 +1,46 @@
+"""Who is calling, and in what role."""
+
+import grp
+import os
+import pwd
+import socket
+import struct
+from contextlib import suppress
+from enum import StrEnum
+from typing import NamedTuple
+
+GROUP = "fleet-agent"
+_PEER = struct.Struct("iII")
+
+
+class Role(StrEnum):
+    GUEST = "guest"  # may read status
+    USER = "user"
+    HOST = "host"
+    ADMIN = "admin"  # may do what any role may
+
+
+class Caller(NamedTuple):
+    name: str
+    role: Role
+    is_operator: bool = False  # root or the daemon's own user, on its socket
+
+    @property
+    def host(self) -> str | None:
+        """The one host that this caller may speak for; None for an admin, who may speak for any."""
+        return self.name if self.role is Role.HOST else None
+
+
+def local_caller(peer: socket.socket) -> Caller:
+    """Goes by what the kernel knows of the process at the other end."""
+    _, uid, gid = _PEER.unpack(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
+    name, groups = f"uid-{uid}", {gid}
+    with suppress(KeyError):
+        name = pwd.getpwuid(uid).pw_name
+        groups.update(os.getgrouplist(name, gid))
+    if uid in (0, os.geteuid()):
+        return Caller(name, Role.ADMIN, is_operator=True)
+    with suppress(KeyError):
+        if grp.getgrnam(GROUP).gr_gid in groups:
+            return Caller(name, Role.USER)
+    return Caller(name, Role.GUEST)

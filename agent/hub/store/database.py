@@ -1,0 +1,64 @@
+"""Transactions. Each is a plain function, so none can be held open across a wait."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from sqlalchemy import Connection, CursorResult, Executable, Row, func, select
+
+from agent.hub.signals import Signals
+
+T = TypeVar("T")
+P = ParamSpec("P")
+Record = Row[*tuple[Any, ...]]
+
+
+class Transaction:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.topics: set[str] = set()
+
+    def execute(
+        self, statement: Executable, values: Mapping[str, Any] | Sequence[Mapping[str, Any]] = {}
+    ) -> CursorResult[*tuple[Any, ...]]:
+        return self.connection.execute(statement, values)
+
+    def signal(self, *topics: str) -> None:
+        """Wake the watchers of these topics, on every hub, once this has been committed."""
+        self.topics.update(topics)
+
+    def lock(self, name: str) -> None:
+        """Until the commit. SQLite has one writer at a time, which is lock enough."""
+        if self.connection.dialect.name == "postgresql":
+            self.execute(select(func.pg_advisory_xact_lock(func.hashtext(name))))
+
+
+class Database(ABC):
+    def __init__(self) -> None:
+        self.signals = Signals()
+        self._running: set[asyncio.Task[Any]] = set()
+
+    async def read(
+        self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        return await self._complete(lambda tx: work(tx, *args, **kwargs), write=False)
+
+    async def write(
+        self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        return await self._complete(lambda tx: work(tx, *args, **kwargs), write=True)
+
+    async def _complete(self, work: Callable[[Transaction], T], write: bool) -> T:
+        """A caller that hangs up must not come between a commit and its signals."""
+        task = asyncio.create_task(self._transact(work, write))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        return await asyncio.shield(task)
+
+    @abstractmethod
+    async def _transact(self, work: Callable[[Transaction], T], write: bool) -> T:
+        """Raises UnreachableError if the database is away."""
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._running, return_exceptions=True)

@@ -1,0 +1,36 @@
+"""Keeps a run's secrets encrypted while they are in the database."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from cryptography.fernet import Fernet, InvalidToken
+
+from agent.protocol.errors import UsageError
+
+
+class Vault:
+    def __init__(self, key_file: Path) -> None:
+        self._key_file = key_file
+        try:
+            if not key_file.exists():
+                with open(
+                    os.open(key_file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb"
+                ) as f:
+                    f.write(Fernet.generate_key())
+            self._cipher = Fernet(key_file.read_bytes().strip())
+        except (OSError, ValueError) as error:
+            raise UsageError(f"Cannot use {key_file} as the hub's key: {error}") from None
+
+    def seal(self, secrets: Mapping[str, str]) -> bytes | None:
+        return self._cipher.encrypt(json.dumps(secrets).encode()) if secrets else None
+
+    def open(self, sealed: bytes | None) -> dict[str, str]:
+        try:
+            return dict(json.loads(self._cipher.decrypt(sealed))) if sealed else {}
+        except InvalidToken:
+            raise UsageError(
+                f"the run's secrets were not sealed with {self._key_file}. "
+                "Give every hub the same key file, and run it again."
+            ) from None

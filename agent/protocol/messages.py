@@ -1,0 +1,199 @@
+"""What clients, hubs, daemons and workers say to each other.
+
+The two sides can be of different versions, since a worker outlives an upgrade. So unknown fields
+are ignored, and a field that is added needs a default.
+"""
+
+from enum import StrEnum
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from agent.protocol.devices import Inventory, Passthrough
+from agent.protocol.grants import Grants
+from agent.protocol.states import Cause, DeviceState, JobState
+
+HaltWhen = Literal["start", "failure"]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$")]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+# From a client to the hub
+
+
+class Command(Message):
+    """What `agent exec` runs."""
+
+    argv: list[str] = Field(min_length=1)
+    labels: list[str] = []
+    image: str | None = None
+
+
+class RunRequest(Message):
+    """A workflow (`file`, which is a key of `files`) or a command."""
+
+    file: str = ""
+    files: dict[str, str] = {}
+    command: Command | None = None
+    checkout: dict[str, Any]
+    snapshot: Name | None = None
+    event: str | None = None
+    payload: dict[str, Any] | None = None
+    inputs: dict[str, str] = {}
+    secrets: dict[str, str] = Field({}, repr=False)
+    vars: dict[str, str] = {}
+    jobs: list[str] = []
+    matrix: dict[str, list[str]] = {}
+    halt: list[HaltWhen] = []
+    debug: bool = False
+    dry_run: bool = False
+
+
+class Follow(Message):
+    offsets: dict[str, int] = {}  # how much of each job's log the client has
+    follow: bool = False
+
+
+# From a daemon to the hub
+
+
+class Phase(StrEnum):
+    """Where a running job is, as its worker sees it."""
+
+    WORKING = "working"
+    FETCHING = "fetching"  # downloading, so its devices can serve another job
+    READY = "ready"  # waiting for its lease
+    HALTED = "halted"
+
+
+class Progress(Message):
+    phase: Phase = Phase.WORKING
+    detail: str = ""  # for people
+
+
+class DeviceStatus(Message):
+    state: DeviceState
+    job: str | None = None
+    reason: str | None = None
+
+
+class HostStatus(Message):
+    """The whole truth each time, so that a lost or repeated report does no harm."""
+
+    sequence: int = 0  # reports can overtake each other
+    devices: dict[str, DeviceStatus] = {}
+    attempts: dict[str, Progress] = {}  # by ticket
+    refusing: str | None = None  # why it takes no jobs
+
+
+class Registration(Message):
+    version: str
+    labels: list[str]
+    inventory: Inventory
+    max_jobs: int
+    default_image: str
+    guarded: bool  # other people's jobs may run here: link-local is blocked, or that is waived
+    status: HostStatus
+
+
+class Poll(Message):
+    attempts: dict[str, int]  # each ticket that the host has, and the cancels it has seen for it
+
+
+class Annotation(Message):
+    level: Literal["notice", "warning", "error"]
+    message: str
+    title: str | None = None
+    file: str | None = None
+    line: str | None = None
+
+
+class Result(Message):
+    state: Literal[JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED]
+    cause: Cause | None = None
+    reason: str | None = None
+    exit_status: int | None = None  # of the step that failed
+    outputs: dict[str, str] = {}
+    annotations: list[Annotation] = []
+    summary: str = ""
+
+    @classmethod
+    def failure(cls, cause: Cause, reason: str) -> Self:
+        return cls(state=JobState.FAILED, cause=cause, reason=reason)
+
+
+class Finish(Message):
+    result: Result
+    status: HostStatus  # so that the devices are free by the time anyone hears of the result
+
+
+# From the hub to a daemon
+
+
+class Resources(Message):
+    """What a job's labels and profile come to."""
+
+    profile: str | None = None
+    devices: list[str] = []  # device requests
+    image: str | None = None
+    cpus: float | None = None
+    memory_bytes: int | None = None
+    grants: Grants = Grants()
+
+
+class Assignment(Message):
+    """One attempt at a job. The workflow travels as text, which every version can read."""
+
+    job: str
+    attempt: int
+    run: str
+    name: str
+    file: str
+    source: str
+    key: str
+    contexts: dict[str, Any]
+    secrets: dict[str, str] = Field(repr=False)
+    resources: Resources
+    timeout_minutes: float
+    snapshot: str | None = None
+    halt: list[HaltWhen] = []
+    debug: bool = False
+    is_command: bool = False  # from `agent exec`: its output holds no workflow commands
+    from_operator: bool = False  # submitted by the host's own user, so it needs no guard
+
+    @property
+    def ticket(self) -> str:
+        return ticket(self.job, self.attempt)
+
+
+def ticket(job: str, attempt: int) -> str:
+    """Names one attempt at a job. The hub refuses what is sent under an earlier one."""
+    return f"{job}-{attempt}"
+
+
+class Cancel(Message):
+    count: int  # a second request also stops the steps that run after a cancel
+    reason: str
+    cause: Cause = Cause.CANCELLED
+
+
+class Orders(Message):
+    start: list[Assignment] = []
+    cancel: dict[str, Cancel] = {}  # by ticket
+
+
+# From a daemon to a worker
+
+
+class Lease(Message):
+    devices: list[str]
+    passthrough: Passthrough
+
+
+class Instruction(Message):
+    assignment: Assignment | None = None
+    lease: Lease | None = None
+    cancel: Cancel | None = None

@@ -1,0 +1,83 @@
+"""A host's connection to its hub. The daemon has one, and so has each worker."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import aiohttp
+import structlog
+import tenacity
+from pydantic import BaseModel
+
+from agent.config import Settings
+from agent.protocol.errors import UnreachableError
+from agent.protocol.http import RefusedError, error_for
+from agent.protocol.places import SOCKET, socket_address
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+# Longer than the hub holds a poll, so only a dead link is this quiet.
+SILENCE_SECONDS = 60
+
+
+class Uplink:
+    def __init__(self, session: aiohttp.ClientSession, base: str) -> None:
+        self._session = session
+        self._base = base
+
+    @asynccontextmanager
+    async def request(
+        self, method: str, path: str, **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A response to stream. Raises `RefusedError`, or `UnreachableError` if it may pass."""
+        try:
+            async with self._session.request(method, self._base + path, **options) as response:
+                if not response.ok:
+                    raise error_for(response.status, await response.read())
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise UnreachableError(f"Cannot reach the hub: {error or 'no answer'}") from error
+
+    async def call(
+        self, method: str, path: str, message: BaseModel | None = None, **options: Any
+    ) -> Any:
+        if message:
+            options["data"] = message.model_dump_json()
+        async with self.request(method, path, **options) as response:
+            return await response.json()
+
+
+@asynccontextmanager
+async def connect(settings: Settings) -> AsyncIterator[Uplink]:
+    timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=SILENCE_SECONDS)
+    async with AsyncExitStack() as stack:
+        address = stack.enter_context(socket_address(settings.state_dir / SOCKET))
+        session = aiohttp.ClientSession(connector=aiohttp.UnixConnector(address), timeout=timeout)
+        yield Uplink(await stack.enter_async_context(session), "http://hub/v1")
+
+
+def _may_pass(error: BaseException) -> bool:
+    """An operator can mend a credential, so being turned away is no reason to drop a log."""
+    return isinstance(error, UnreachableError) or (
+        isinstance(error, RefusedError) and error.status == HTTPStatus.UNAUTHORIZED
+    )
+
+
+async def persistently(call: Callable[[], Awaitable[T]]) -> T:
+    """Retry for as long as the hub is away: giving up would cost a job its log or its result."""
+
+    def warn_once(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            log.warning("hub_unreachable", error=str(state.outcome.exception()))
+
+    async def attempt() -> T:
+        return await call()
+
+    retrying = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        wait=tenacity.wait_random_exponential(multiplier=0.1, max=3),
+        before_sleep=warn_once,
+    )
+    return await retrying(attempt)

@@ -1,0 +1,1 @@
+"""What a `uses:` step runs."""

@@ -1,0 +1,146 @@
+"""One job from top to bottom: fetch, lease, start, run the steps, clean up, and judge."""
+
+import asyncio
+import errno
+import json
+import traceback
+
+from agent.protocol.errors import AgentError, JobError
+from agent.protocol.messages import Lease, Phase, Result
+from agent.protocol.states import Cause, JobState
+from agent.worker.actions.loader import Actions
+from agent.worker.containers import JobContainers
+from agent.worker.deadlines import Deadlines, Interruption
+from agent.worker.ledger import Ledger
+from agent.worker.process import ExitError
+from agent.worker.site import Site
+from agent.worker.steps import StepFailure, StepRunner
+from agent.worker.variables import EVENT_FILE
+from agent.workflow.model import Defaults, Job, Workflow
+from agent.workflow.parse import parse_workflow
+
+# Devices are set aside for a job at once. If its downloads take longer than this, they go back.
+PATIENCE_SECONDS = 0.5
+MAX_OUTPUT_BYTES = 1 << 20
+MAX_REASON_CHARACTERS = 1000
+
+
+class JobRun:
+    def __init__(self, site: Site) -> None:
+        self.deadlines = Deadlines()
+        self._site = site
+        self._ledger = Ledger(site, self.deadlines)
+        self._containers = JobContainers(site)
+        self._lease: asyncio.Future[Lease] = asyncio.Future()
+        self._outputs: dict[str, str] = {}
+
+    def grant(self, lease: Lease) -> None:
+        if not self._lease.done():  # a daemon that has restarted grants it again
+            self._lease.set_result(lease)
+
+    async def run(self) -> Result:
+        timer = asyncio.create_task(
+            self.deadlines.interrupt_after(self._site.assignment.timeout_minutes)
+        )
+        try:
+            await self._work()
+            failure = self.deadlines.interruption or self._ledger.top.failure
+        except Exception as error:
+            failure = _as_job_error(error)
+        timer.cancel()
+        if failure and not isinstance(failure, StepFailure):
+            self._site.log.error(str(failure))
+        await self._containers.remove(gently=failure is not None and failure.cause in _CUT_SHORT)
+        if self._site.log.failure:
+            failure = _as_job_error(self._site.log.failure)
+        return self._result(failure)
+
+    async def _work(self) -> None:
+        site, ledger, assignment = self._site, self._ledger, self._site.assignment
+        workflow = parse_workflow(assignment.source, assignment.file)
+        job = workflow.jobs[assignment.key]
+        assert isinstance(job, Job)
+        if job.unsupported:
+            raise JobError("\n".join(map(str, job.unsupported)), Cause.WORKFLOW)
+        for env in filter(None, (workflow.env, job.env)):
+            ledger.env |= env.strings(ledger.scope(ledger.top))
+
+        site.folder.create_mounts()
+        event = json.dumps(assignment.contexts["github"].get("event", {}), indent=2)
+        site.folder.create_step_file(EVENT_FILE, event.encode())
+        actions = Actions(site, self._containers)
+        async with self.deadlines.interruptible():
+            slow = asyncio.get_running_loop().call_later(
+                PATIENCE_SECONDS, site.report, Phase.FETCHING, "fetching its images and actions"
+            )
+            try:
+                await self._containers.prepare(job, ledger.scope(ledger.top))
+                await actions.prepare(job.steps)
+            finally:
+                slow.cancel()
+            site.report(Phase.READY, "waiting for its devices")
+            lease = await asyncio.shield(self._lease)
+            site.report(Phase.WORKING, "")
+            ledger.job |= await self._containers.start(lease)
+
+        steps = StepRunner(
+            site, self._containers, actions, ledger, self.deadlines, _defaults(workflow, job)
+        )
+        await steps.run(job.steps)
+        self._collect_outputs(job)
+
+    def _collect_outputs(self, job: Job) -> None:
+        scope = self._ledger.scope(self._ledger.top)
+        for name, template in job.outputs.items():
+            if self._site.log.masker.reveals(value := template.text(scope)):
+                self._site.log.warning(f"The output '{name}' is left out: it holds a secret.")
+            else:
+                self._outputs[name] = value
+        if (size := sum(map(len, self._outputs.values()))) > MAX_OUTPUT_BYTES:
+            self._outputs.clear()
+            raise JobError(
+                f"The job's outputs hold {size:,} bytes, and the limit is {MAX_OUTPUT_BYTES:,}. "
+                "Pass large values as an artifact.",
+                Cause.WORKFLOW,
+            )
+
+    def _result(self, failure: JobError | None) -> Result:
+        result = Result(
+            state=JobState.SUCCEEDED,
+            outputs=self._outputs,
+            annotations=self._ledger.annotations,
+            summary=self._ledger.summary,
+        )
+        if failure is None:
+            return result
+        error = failure.error if isinstance(failure, StepFailure) else failure
+        cancelled = isinstance(failure, Interruption) and failure.cause is Cause.CANCELLED
+        return result.model_copy(
+            update={
+                "state": JobState.CANCELLED if cancelled else JobState.FAILED,
+                "cause": failure.cause,
+                "reason": self._site.log.masked(str(failure))[:MAX_REASON_CHARACTERS],
+                "exit_status": error.status if isinstance(error, ExitError) else None,
+            }
+        )
+
+
+_CUT_SHORT = (Cause.CANCELLED, Cause.TIMEOUT, Cause.HOST_LOST)
+
+
+def _defaults(workflow: Workflow, job: Job) -> Defaults:
+    return Defaults(
+        *(own or shared for own, shared in zip(job.defaults, workflow.defaults, strict=True))
+    )
+
+
+def _as_job_error(error: Exception) -> JobError:
+    match error:
+        case JobError():
+            return error
+        case AgentError():
+            return JobError(str(error), Cause.WORKFLOW)
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return JobError("the host's disk is full. Free some space under state_dir.", Cause.DISK)
+    traceback.print_exception(error)
+    return JobError(f"the worker failed: {error!r}. The daemon's log has more.", Cause.WORKER)

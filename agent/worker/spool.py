@@ -1,0 +1,78 @@
+"""A job's log, masked and capped, on its way to the disk."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from agent.protocol import frames
+from agent.protocol.frames import Kind
+from agent.worker.masking import Masker
+
+MAX_MESSAGE_BYTES = 64 << 10
+# The agent's own lines may pass the cap by this much, so that a flooded log still has its ending.
+RESERVE_BYTES = 1 << 20
+
+
+class Spool:
+    """Never raises: a job with a full disk must still be able to stop and clean up."""
+
+    def __init__(self, path: Path, masker: Masker, limit: int, grown: Callable[[], None]) -> None:
+        self.masker = masker
+        self.failure: OSError | None = None
+        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        self._limit = limit
+        self._size = os.fstat(self._fd).st_size
+        self._capped = False
+        self._noted: set[str] = set()
+        self._grown = grown
+
+    def output(self, masked: bytes) -> None:
+        """What a step printed, once it has been through one of the masker's streams."""
+        if not masked or self._capped:
+            return
+        if self._size + len(masked) <= self._limit:
+            self._append(Kind.OUTPUT, masked)
+            return
+        self._capped = True
+        self._append(Kind.OUTPUT, masked[: max(0, self._limit - self._size)])
+        self.warning(
+            f"The log has reached its limit of {self._limit:,} bytes (jobs.max_log_size). "
+            "The job goes on, and the rest of its output is dropped."
+        )
+
+    def say(self, kind: Kind, text: str) -> None:
+        if self._size <= self._limit + RESERVE_BYTES:
+            self._append(kind, self.masker.mask(text.encode(errors="replace"))[:MAX_MESSAGE_BYTES])
+
+    def note(self, text: str) -> None:
+        self.say(Kind.NOTE, text)
+
+    def note_once(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            self.note(text)
+
+    def warning(self, text: str) -> None:
+        self.say(Kind.WARNING, text)
+
+    def error(self, text: str) -> None:
+        self.say(Kind.ERROR, text)
+
+    def masked(self, text: str) -> str:
+        return self.masker.mask(text.encode(errors="replace")).decode(errors="replace")
+
+    def _append(self, kind: Kind, data: bytes) -> None:
+        frame = memoryview(frames.encode(kind, data))
+        try:
+            written = 0
+            while written < len(frame):
+                written += os.write(self._fd, frame[written:])
+        except OSError as error:
+            os.ftruncate(self._fd, self._size)  # half a frame would garble all that follows
+            self.failure = error
+            return
+        self._size += len(frame)
+        self._grown()
+
+    def close(self) -> None:
+        os.close(self._fd)
