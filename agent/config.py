@@ -82,6 +82,18 @@ class Jobs(Section):
 
 class Actions(Section):
     base_url: str = "https://github.com"
+    overrides: dict[str, Location] = {}
+    node: dict[str, Location] = {}
+    node_url: str = "https://nodejs.org/dist"
+    tool_cache: Location | None = None
+
+
+class Storage(Section):
+    run_days: PositiveFloat = 90
+    artifact_days: PositiveFloat = 90
+    cache_days: PositiveFloat = 7
+    cache_size: ByteSize = ByteSize(50 << 30)
+    max_upload_size: ByteSize = ByteSize(50 << 30)
 
 
 class Metrics(Section):
@@ -118,6 +130,7 @@ class Settings(BaseSettings, env_prefix="FLEET_", env_nested_delimiter="__"):
     containers: Containers = Containers()
     jobs: Jobs = Jobs()
     actions: Actions = Actions()
+    storage: Storage = Storage()
     metrics: Metrics = Metrics()
     hub: Hub = Hub()
     profiles: dict[str, Profile] = {}

@@ -29,6 +29,7 @@ REGISTRATION_SECONDS = 10
 class Hub:
     def __init__(self, settings: Settings, db: Database) -> None:
         self.db = db
+        self.settings = settings
         self.own_host = settings.host.name
         self.blobs = Blobs.in_folder(settings.state_dir / "blobs")
         self.vault = Vault(settings.state_dir / "hub.key")

@@ -86,13 +86,6 @@ class JobContainers:
         self.prefers_bash = bool(said) and not self._has_container_key
         return {"container": {"id": self.sandbox.container, "network": self._network}}
 
-    async def unpack(self, tar: AsyncIterable[bytes], folder: str) -> None:
-        """The job's own `tar` does this, so the files are its user's and no link leads out."""
-        argv = ["sh", "-c", 'mkdir -p "$1" && exec tar -xof - -C "$1"', "sh", folder]
-        status, said = await self.capture(Process(argv, "/"), stdin=tar)
-        if status:
-            raise JobError(f"Cannot unpack into {folder}: {said}")
-
     async def capture(
         self, process: Process, stdin: AsyncIterable[bytes] | None = None
     ) -> tuple[int, str]:

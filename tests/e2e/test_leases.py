@@ -1,6 +1,7 @@
 """A job gets its leased devices, and no way to any others."""
 
 import re
+import resource
 import shutil
 from pathlib import Path
 
@@ -91,10 +92,14 @@ def test_what_would_leave_the_container_fails_by_name(agent, options):
 def test_a_grant_needs_the_profile_the_host_and_the_user(agent):
     def mounting(volume, profile="data"):
         container = {"image": "fleet-test/busybox", "volumes": [volume]}
-        return one_job(["ls /data | head -1"], runs_on=profile, container=container)
+        return one_job(
+            ["ls /data | head -1; grep ' /data .* ro,' /proc/mounts"],
+            runs_on=profile,
+            container=container,
+        )
 
     agent.run(mounting("/usr/share:/data:ro"))
-    assert "/usr/share" in agent.run(mounting("/usr/share:/data"), status=1)
+    assert "is mounted read-only" in agent.run(mounting("/usr/share:/data"))
     assert "/etc" in agent.run(mounting("/etc:/data:ro"), status=1)
     assert "/usr/share" in agent.run(mounting("/usr/share:/data:ro", "self-hosted"), status=1)
     assert "profile 'theirs'" in agent.run(one_job(["true"], runs_on="theirs"), status=1)
@@ -145,7 +150,10 @@ def test_a_tpu_job_gets_the_whole_host(new_agent):
     script = f"{NODES}; echo $TPU_CHIPS_PER_HOST_BOUNDS $(ulimit -Hl)"
     out = agent("exec", "--runs-on", "tpu", "--", "sh", "-c", script).stdout
     assert len(nodes_in(out)) == 9
-    assert "2,4,1 unlimited" in out
+    bounds, memlock = out.splitlines()[-1].split()
+    assert bounds == "2,4,1"
+    # As much as the engine may give: without CAP_SYS_RESOURCE, that is its own hard limit.
+    assert memlock in ("unlimited", str(resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] // 1024))
 
 
 def test_an_nvidia_job_gets_one_gpu(new_agent, nvml):  # noqa: F811

@@ -110,7 +110,7 @@ class Agent:
             check=False,
         )
         assert status in (None, done.returncode), (
-            f"{done.stdout}\n{done.stderr}\n{self.daemon_log()}"
+            f"{done.stdout}\n{done.stderr}\n{self.daemon_log()[-1500:]}"
         )
         return done
 

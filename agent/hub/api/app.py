@@ -6,14 +6,14 @@ from http import HTTPStatus
 
 from aiohttp import web
 
-from agent.hub.api import clients, daemons
+from agent.hub.api import clients, daemons, storage
 from agent.hub.api.routing import MAX_BODY_BYTES, Call, Route, as_response, error_response
 from agent.hub.callers import GROUP, Caller, Role, local_caller
 from agent.hub.hub import Hub
 from agent.protocol.errors import AgentError, UsageError
 from agent.protocol.http import RefusedError
 
-ROUTES = [*clients.routes, *daemons.routes]
+ROUTES = [*clients.routes, *daemons.routes, *storage.routes]
 
 
 def application(hub: Hub) -> web.Application:

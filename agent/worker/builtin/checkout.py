@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 import zstandard
 
 from agent.worker.invocation import Invocation
+from agent.worker.transfer import unpack
 
 
 async def checkout(step: Invocation) -> None:
@@ -17,4 +18,4 @@ async def checkout(step: Invocation) -> None:
             async for chunk in response.content.iter_any():
                 yield decompressor.decompress(chunk)
 
-    await step.containers.unpack(snapshot(), site.workspace)
+    await unpack(step.containers, snapshot(), site.workspace)
