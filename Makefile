@@ -1,6 +1,6 @@
 # docs/contributing.md says what each target does and installs.
 
-export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.cache/tools/usr/bin
+export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.cache/tools/usr/bin:$(CURDIR)/.cache/act/bin
 
 VENV := .venv/.ready
 TOOLS := .cache/tools/.ready
@@ -17,6 +17,13 @@ lint: $(VENV) $(TOOLS)
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 	shellcheck --severity warning --external-sources --source-path scripts scripts/* .ci/run
+
+demo: $(VENV)
+	@scripts/demo
+
+bench: $(VENV)
+	@scripts/setup act
+	@scripts/testbed python -m benchmarks $(ARGS)
 
 pins:
 	@scripts/setup pins

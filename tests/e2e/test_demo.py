@@ -8,7 +8,7 @@ from pathlib import Path
 DEMO = Path(__file__).resolve().parents[2] / "scripts" / "demo"
 
 
-def test_the_demo_shows_the_queue_and_cleans_up(engine, tmp_path):
+def test_the_demo_shows_the_leases_and_cleans_up(engine, tmp_path):
     env = os.environ | {"TMPDIR": str(tmp_path)}
     done = subprocess.run([DEMO], env=env, capture_output=True, text=True, check=False)
 

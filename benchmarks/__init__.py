@@ -1,0 +1,1 @@
+"""Times Fleet Agent beside its peers. Run it with `make bench`."""
