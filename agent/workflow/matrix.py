@@ -1,5 +1,6 @@
 """Expands a matrix into legs, in GitHub's order and by its rules for `include` and `exclude`."""
 
+import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
@@ -15,6 +16,7 @@ MAX_LEGS = 256
 MAX_COMBINATIONS = 16_384  # before `exclude`
 MAX_VALUES = 1024  # of all axes together
 MAX_RULES = 512  # in `include`, and in `exclude`
+MAX_SIZE = 10 * 2**20  # characters of all legs as JSON, since each leg is stored apart
 
 Values = dict[str, Value]
 Narrowing = Mapping[str, Sequence[str]]  # a key, or a path such as `gpu.arch` -> wanted values
@@ -35,7 +37,14 @@ def expand_matrix(matrix: Template, scope: Scope) -> list[Leg]:
     entries = matrix.mapping(scope)
     try:
         axes = {key: _axis(key, value) for key, value in entries.items() if not _is_rules(key)}
-        return _expand(axes, _rules("include", entries), _rules("exclude", entries))
+        legs, size = [], 0
+        for leg in _expand(axes, _rules("include", entries), _rules("exclude", entries)):
+            legs.append(leg)
+            _check_count(len(legs))
+            size += len(json.dumps(leg.values))
+            if size > MAX_SIZE:
+                raise _MatrixError(f"The matrix's legs hold over {MAX_SIZE:,} characters.")
+        return legs
     except _MatrixError as error:
         raise TemplateError(matrix.place, str(error)) from None
 
@@ -64,10 +73,9 @@ def _rules(key: str, entries: Values) -> list[Values]:
     return rules
 
 
-def _expand(axes: _Axes, include: list[Values], exclude: list[Values]) -> list[Leg]:
+def _expand(axes: _Axes, include: list[Values], exclude: list[Values]) -> Iterator[Leg]:
     _check(axes, include, exclude)
     known = set(map(fold, axes))
-    legs: list[Leg] = []
     used = 0
     combinations = product(*axes.values()) if axes else ()
     for combination, excluded, included in zip(
@@ -83,15 +91,12 @@ def _expand(axes: _Axes, include: list[Values], exclude: list[Values]) -> list[L
             for key, value in rule.items()
             if fold(key) not in known
         }
-        legs.append(Leg(values | dict(added.values()), _label(values)))
+        yield Leg(values | dict(added.values()), _label(values))
         used |= included
-        _check_count(len(legs))
     for bit, rule in enumerate(include):
         if not used >> bit & 1:
             values = dict(sorted(rule.items(), key=lambda pair: fold(pair[0]) not in known))
-            legs.append(Leg(values, _label(values)))
-    _check_count(len(legs))
-    return legs
+            yield Leg(values, _label(values))
 
 
 def _check(axes: _Axes, include: list[Values], exclude: list[Values]) -> None:
@@ -170,12 +175,13 @@ def narrow(legs: Sequence[Values | None], narrowing: Narrowing) -> list[int]:
 
 
 def unmet_narrowing(legs: Sequence[Values | None], narrowing: Narrowing) -> str | None:
-    """A sentence on the first wanted value that none of `legs` has."""
+    """A sentence on the first wanted value that none of the wanted legs has."""
+    legs = [leg for leg in legs if narrow([leg], narrowing)]
     for key, texts in narrowing.items():
         values = [value_at(leg, key) for leg in legs]
         for text in texts:
             if not any(_reads_as(value, text) for value in values):
-                return f"No job that can run has {quoted(f'{key}={text}')} in its matrix."
+                return f"No leg with {quoted(f'{key}={text}')} is left to run."
     return None
 
 

@@ -47,7 +47,7 @@ def preview(context: RunContext, workflows: Mapping[str, Workflow]) -> list[Prev
     check_calls(context.file, workflows)
     walk = _Walk(context, workflows)
     walk.workflow(context.file, context.inputs, None)
-    if not any("matrix" in row.undecided for row in walk.rows):
+    if not any("matrix" in row.undecided or row.outcome == "fails" for row in walk.rows):
         running = [row.matrix for row in walk.rows]
         if unmet := unmet_narrowing(running, context.matrix):
             raise UsageError(unmet + _narrowing_hint(walk.matrices, context))

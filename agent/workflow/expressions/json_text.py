@@ -58,6 +58,10 @@ def from_json(text: str) -> Value:
         raise ExpressionError("evaluation", "fromJSON was given empty text.")
     try:
         value = _read(text)
+        json.dumps(value, ensure_ascii=False).encode()  # or it could be neither stored nor sent
+    except UnicodeEncodeError:
+        problem = "fromJSON was given a \\u escape that is half of a character."
+        raise ExpressionError("evaluation", problem) from None
     except json.JSONDecodeError as error:
         raise ExpressionError("evaluation", f"fromJSON was given bad JSON: {error}.") from None
     except RecursionError:
