@@ -17,7 +17,7 @@ from agent.workflow.sections import (
 from agent.workflow.template import Template, TemplateError
 
 MAX_NAME_LENGTH = 100
-NARROWED_AWAY = "No leg of its matrix has the values that were asked for."
+NARROWED_AWAY = "no leg of its matrix has the values that were asked for"
 
 
 class Variant(NamedTuple):

@@ -123,8 +123,8 @@ def skip_reason(job: Job | Call, obstacle: str | None) -> str:
     condition = job.condition
     checks_status = isinstance(condition, Condition) and condition.checks_status
     if obstacle and not checks_status:
-        return f"It needs every job before it to succeed, and {obstacle}."
-    return f"Its condition is false: {' '.join(condition.source.split())}"
+        return f"it needs every job before it to succeed, and {obstacle}"
+    return f"its condition is false: {' '.join(condition.source.split())}"
 
 
 def ending(name: str, state: JobState) -> str:

@@ -132,7 +132,7 @@ class Plan:
             legs = children[job.key]
             if legs[0].waits_for is Wait.NEEDS:
                 if awaited := [key for key in job.needs if key in unfinished]:
-                    self._wait(legs[0], Wait.NEEDS, f"Waiting for {needs.listing(awaited)}.")
+                    self._wait(legs[0], Wait.NEEDS, f"waiting for {needs.listing(awaited)}")
                 else:
                     self._decide(legs[0], job)
             if not self._advance_legs(legs):
@@ -171,7 +171,7 @@ class Plan:
             node.name = self._prefix(call) + name
             node.matrix, node.strategy = variant.matrix, variant.strategy
             limit = variant.strategy["max-parallel"]
-            self._wait(node, Wait.SLOT, f"Waiting for its turn: 'max-parallel' is {limit}.")
+            self._wait(node, Wait.SLOT, f"waiting for its turn: 'max-parallel' is {limit}")
             try:
                 expansion.configure(node, job, variant.within(scope), self.workflows)
             except TemplateError as error:
@@ -198,9 +198,7 @@ class Plan:
         if failed and strategy["fail-fast"]:
             for leg in live:
                 if not leg.cancel_requested:
-                    self._cancel(
-                        leg, f"'{failed.name}' failed, and 'fail-fast' is on.", force=False
-                    )
+                    self._cancel(leg, f"'{failed.name}' failed, and 'fail-fast' is on", force=False)
                     self._advance_call(leg)
         return all(leg.state.is_final for leg in live)
 
@@ -210,11 +208,11 @@ class Plan:
         elif holder := next((n for n in self._ancestors(node) if n.group == node.group), None):
             self._fail(
                 node,
-                f"It would wait forever for the concurrency group '{node.group}', which"
+                f"it would wait forever for the concurrency group '{node.group}', which"
                 f" '{holder.name}' holds around it. Give the two different groups.",
             )
         else:
-            reason = f"Waiting for the concurrency group '{node.group}'."
+            reason = f"waiting for the concurrency group '{node.group}'"
             self._wait(node, Wait.GROUP, reason)
             for (child,) in self._children[node.number].values():
                 self._wait(child, Wait.NEEDS, reason)
@@ -277,10 +275,10 @@ class Plan:
         elif state in (JobState.FAILED, JobState.CANCELLED):
             culprits = (node for node in nodes if needs.outcome([node]) is state)
             first = min(culprits, key=lambda node: node.finish_order)
-            self._end(call, state, f"{needs.ending(first.name, state)}.", first.cause)
+            self._end(call, state, needs.ending(first.name, state), first.cause)
         elif call.parent is not None:
             self._end(
-                call, state, "All its jobs were skipped." if state is JobState.SKIPPED else None
+                call, state, "all its jobs were skipped" if state is JobState.SKIPPED else None
             )
         elif unmet := unmet_narrowing([n.matrix for n in self.nodes.values()], self.context.matrix):
             self._fail(call, unmet)

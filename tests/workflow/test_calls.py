@@ -122,7 +122,7 @@ def test_a_matrix_of_calls_takes_outputs_from_the_last_that_succeeded():
     run.succeed("b (y) / compile", {"file": "y"})
     run.fail("b (y) / check")
     assert run.contexts("z")["needs"]["b"] == {"result": "failure", "outputs": {"file": "x"}}
-    assert run["b (y)"].reason == "'b (y) / check' failed."
+    assert run["b (y)"].reason == "'b (y) / check' failed"
 
 
 def test_fail_fast_reaches_into_other_calls():

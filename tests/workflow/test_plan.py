@@ -20,9 +20,9 @@ def test_jobs_are_numbered_in_file_order_and_wait_for_their_needs():
     run = start("test: {JOB, needs: [build, lint]}", "build: {JOB}", "lint: {JOB}")
     assert [run[number].key for number in (1, 2, 3)] == ["test", "build", "lint"]
     assert run.queued == ["build", "lint"]
-    assert run["test"].reason == "Waiting for 'build', 'lint'."
+    assert run["test"].reason == "waiting for 'build', 'lint'"
     run.succeed("build", {"wheel": "a.whl"})
-    assert run["test"].reason == "Waiting for 'lint'."
+    assert run["test"].reason == "waiting for 'lint'"
     run.succeed("lint")
     assert run.contexts("test")["needs"] == {
         "build": {"result": "success", "outputs": {"wheel": "a.whl"}},
@@ -83,10 +83,10 @@ def test_a_skip_names_its_first_cause_and_the_run_names_the_failure():
         "a: {JOB}", "off: {JOB, if: 1 == 2}", "b: {JOB, needs: [off, a]}", "c: {JOB, needs: b}"
     )
     run.fail("a")
-    assert run["off"].reason == "Its condition is false: 1 == 2"
+    assert run["off"].reason == "its condition is false: 1 == 2"
     assert run["c"].state == "skipped"
-    assert run["c"].reason == "It needs every job before it to succeed, and 'a' failed."
-    assert (run[0].state, run[0].reason, run[0].cause) == ("failed", "'a' failed.", Cause.STEP)
+    assert run["c"].reason == "it needs every job before it to succeed, and 'a' failed"
+    assert (run[0].state, run[0].reason, run[0].cause) == ("failed", "'a' failed", Cause.STEP)
 
 
 def test_a_run_of_skipped_jobs_succeeds():
@@ -199,7 +199,7 @@ def test_fail_fast_stops_the_other_legs_once():
     assert (run["m (2)"].state, run["m (2)"].cancels) == ("running", 1)
     assert run["m (3)"].state == "cancelled"
     run.end("m (2)", JobState.CANCELLED)
-    assert run["m (2)"].reason == "'m (1)' failed, and 'fail-fast' is on."
+    assert run["m (2)"].reason == "'m (1)' failed, and 'fail-fast' is on"
     assert run.contexts("z")["needs"]["m"]["result"] == "failure"
     assert run.queued == ["z"]
 
@@ -276,7 +276,7 @@ def test_cancelling_one_job_leaves_the_others():
     run.cancel("a")
     assert run.states == {"a": "cancelled", "b": "skipped", "c": "queued"}
     run.succeed("c")
-    assert (run[0].state, run[0].reason) == ("cancelled", "'a' was cancelled.")
+    assert (run[0].state, run[0].reason) == ("cancelled", "'a' was cancelled")
 
 
 def test_groups_wait_to_be_admitted():
