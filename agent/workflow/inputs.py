@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from agent.protocol.errors import UsageError, did_you_mean
 from agent.workflow.expressions import Scope, Value, to_text
-from agent.workflow.expressions.values import find_key, to_number
+from agent.workflow.expressions.values import describe, find_key, to_number
 from agent.workflow.model import Call, Event, Input, Workflow
 from agent.workflow.problems import MAX_PROBLEMS, quoted
 from agent.workflow.template import Template
@@ -24,6 +24,19 @@ def choose_event(workflow: Workflow, name: str | None = None) -> Event:
         f"{workflow.file} does not run on {quoted(name)}. It runs on: {', '.join(events)}."
         + did_you_mean(name, events)
     )
+
+
+def given_inputs(
+    event: Event, payload: Mapping[str, Value], typed: Mapping[str, str]
+) -> dict[str, str]:
+    """What `--input` gave, and for the rest what the payload has. To GitHub, null is unset."""
+    sent = payload.get("inputs")
+    if not event.inputs or sent is None:
+        return dict(typed)
+    if not isinstance(sent, dict):
+        raise UsageError(f"The payload's 'inputs' must be a mapping, not {describe(sent)}.")
+    rest = (name for name in sent if sent[name] is not None and find_key(typed, name) is None)
+    return {name: to_text(sent[name]) for name in rest} | dict(typed)
 
 
 def run_inputs(

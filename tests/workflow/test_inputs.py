@@ -2,7 +2,13 @@ import pytest
 
 from agent.protocol.errors import UsageError
 from agent.workflow.expressions import Scope
-from agent.workflow.inputs import check_secrets, choose_event, dispatch_inputs, run_inputs
+from agent.workflow.inputs import (
+    check_secrets,
+    choose_event,
+    dispatch_inputs,
+    given_inputs,
+    run_inputs,
+)
 from tests.support.plans import load
 
 WORKFLOW = load("""\
@@ -92,3 +98,21 @@ def test_a_required_secret_is_named():
     check_secrets(event, ["pypi_token", "INHERITED"])
     with pytest.raises(UsageError, match=r"--secret PYPI_TOKEN\. \('PIPY_TOKEN' was given"):
         check_secrets(event, ["PIPY_TOKEN", "OPTIONAL"])
+
+
+@pytest.mark.parametrize(
+    ("event", "sent", "given"),
+    [
+        ("workflow_dispatch", None, {"chip": "v4"}),
+        ("workflow_dispatch", {"CHIP": "v5e", "note": None}, {"chip": "v4"}),
+        ("workflow_dispatch", {"debug": False}, {"chip": "v4", "debug": "false"}),
+        ("push", {"debug": False}, {"chip": "v4"}),
+    ],
+)
+def test_the_command_line_wins_over_a_payloads_inputs(event, sent, given):
+    assert given_inputs(WORKFLOW.events[event], {"inputs": sent}, {"chip": "v4"}) == given
+
+
+def test_a_payloads_inputs_must_be_a_mapping():
+    with pytest.raises(UsageError, match="'inputs' must be a mapping"):
+        given_inputs(WORKFLOW.events["workflow_dispatch"], {"inputs": ["v4"]}, {})
