@@ -15,7 +15,7 @@ lint: $(VENV) $(TOOLS)
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
-	.venv/bin/lint-imports
+	.venv/bin/lint-imports --no-logo
 	shellcheck --severity warning --external-sources --source-path scripts scripts/* .ci/run
 
 demo: $(VENV)
