@@ -203,30 +203,33 @@ class Plan:
         return all(leg.state.is_final for leg in live)
 
     def _enter_group(self, node: Node) -> None:
+        """A workflow has its jobs before it has its group, so that they can say why they wait."""
+        jobs = [job for (job,) in self._children[node.number].values()]
         if node.group is None:
             self._launch(node)
         elif holder := next((n for n in self._ancestors(node) if n.group == node.group), None):
-            self._fail(
-                node,
-                f"it would wait forever for the concurrency group '{node.group}', which"
-                f" '{holder.name}' holds around it. Give the two different groups.",
-            )
+            for doomed in (*jobs, node):
+                self._fail(
+                    doomed,
+                    f"it would wait forever for the concurrency group '{node.group}', which"
+                    f" '{holder.name}' holds around it. Give the two different groups.",
+                )
         else:
             reason = f"waiting for the concurrency group '{node.group}'"
             self._wait(node, Wait.GROUP, reason)
-            for (child,) in self._children[node.number].values():
-                self._wait(child, Wait.NEEDS, reason)
+            for job in jobs:
+                self._wait(job, Wait.NEEDS, reason)
 
     def _launch(self, node: Node) -> None:
         node.state = JobState.RUNNING if node.is_call else JobState.QUEUED
         node.waits_for = node.reason = None
         self.changed.add(node)
-        if not node.is_call or node.parent is None:
+        if not node.is_call or not node.key:
             return
         callee = self.workflows[node.callee]
         if len(self.nodes) + len(callee.jobs) - 1 > MAX_JOBS:
             self._fail(node, _TOO_MANY)
-        elif node.key and callee.concurrency:
+        elif callee.concurrency:
             self._wrap(node, callee)
         else:
             self._add_jobs(node)
@@ -249,7 +252,8 @@ class Plan:
         except TemplateError as error:
             self._fail(call, str(error))
         else:
-            self._enter_group(self._add(inner))
+            self._add_jobs(self._add(inner))
+            self._enter_group(inner)
 
     def _advance_wrapper(self, call: Node, inner: Node) -> None:
         self._advance_call(inner)
@@ -275,7 +279,9 @@ class Plan:
         elif state in (JobState.FAILED, JobState.CANCELLED):
             culprits = (node for node in nodes if needs.outcome([node]) is state)
             first = min(culprits, key=lambda node: node.finish_order)
-            self._end(call, state, needs.ending(first.name, state), first.cause)
+            # A call is not listed among the jobs, so its reason would be seen nowhere else.
+            reason = first.reason if first.is_call else needs.ending(first.name, state)
+            self._end(call, state, reason, first.cause)
         elif call.parent is not None:
             self._end(
                 call, state, "all its jobs were skipped" if state is JobState.SKIPPED else None

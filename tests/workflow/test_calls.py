@@ -149,11 +149,23 @@ def test_the_calling_job_and_the_called_workflow_each_hold_their_group():
     )
     run.admit(1)
     assert (run[2].group, run.queued) == ("inner-x", [])
+    assert run["a / compile"].reason == "waiting for the concurrency group 'inner-x'"
     run.admit(2)
     assert run[1].holds_group
     run.succeed("a / compile", {"file": "f"})
     run.succeed("a / check")
     assert (run[1].outputs, run[0].state) == ({"file": "f"}, "succeeded")
+
+
+def test_a_called_workflow_cannot_wait_for_the_group_of_its_call():
+    run = start(
+        "a: {uses: ./build.yml, with: {target: x}, concurrency: same}",
+        called=BUILD + "    concurrency: same",
+    )
+    run.admit(1)
+    assert set(run.states.values()) == {"failed"}
+    assert "would wait forever" in run["a / compile"].reason
+    assert run[0].reason == run["a / compile"].reason
 
 
 def test_secrets_reach_only_the_calls_that_are_given_them():
