@@ -1,29 +1,116 @@
 """Finds what a `uses:` step runs."""
 
-from collections.abc import Sequence
+import asyncio
+import posixpath
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
-from agent.protocol.errors import JobError
+from agent.protocol.errors import AgentError, JobError
 from agent.protocol.states import Cause
+from agent.worker.actions.sources import Packages, Source, Workspace, find_override
 from agent.worker.builtin import find_builtin
 from agent.worker.containers import JobContainers
 from agent.worker.invocation import Handler
+from agent.worker.once import Once, together
 from agent.worker.site import Site
-from agent.workflow.model import RemoteAction, Step, Uses
+from agent.workflow.action import parse_action
+from agent.workflow.model import (
+    Composite,
+    DockerImage,
+    LocalAction,
+    RemoteAction,
+    Step,
+    Uses,
+    UsesStep,
+)
+
+MAX_FETCHED_AHEAD = 200  # any more are fetched when their step is reached
+_AT_ONCE = 6
 
 
 class Actions:
     def __init__(self, site: Site, containers: JobContainers) -> None:
         self._site = site
         self._containers = containers
+        self._packages = Packages(site, containers)
+        self._fetched: Once[Handler] = Once()
+        self._prepared: dict[Uses, Handler | None] = {}
+        self._slots = asyncio.Semaphore(_AT_ONCE)
 
     async def prepare(self, steps: Sequence[Step]) -> None:
         """Do the downloads that the steps will need, before the job takes its devices."""
+        await together(*map(self._prepare, _used_by(steps)))
 
     def prepared(self, uses: Uses) -> Handler | None:
         """The action, if `prepare` has fetched it."""
-        return None
+        return self._prepared.get(uses)
 
     async def load(self, uses: Uses) -> Handler:
-        if isinstance(uses, RemoteAction) and (handler := find_builtin(uses)):
+        if builtin := self._builtin(uses):
+            return builtin
+        handler = await (self._local(uses) if isinstance(uses, LocalAction) else self._fetch(uses))
+        if isinstance(uses, RemoteAction):
+            await (await self._packages.get(uses)).install()
+        return handler
+
+    async def _prepare(self, uses: Uses) -> None:
+        if isinstance(uses, LocalAction) or self._builtin(uses):
+            return
+        if uses in self._prepared or len(self._prepared) >= MAX_FETCHED_AHEAD:
+            return
+        self._prepared[uses] = None
+        with suppress(AgentError):  # its step may be skipped; if not, it fails with this error
+            async with self._slots:
+                self._prepared[uses] = handler = await self._fetch(uses)
+            if isinstance(handler.main, Composite):
+                await together(*map(self._prepare, _used_by(handler.main.steps)))
+
+    def _builtin(self, uses: Uses) -> Handler | None:
+        overrides = self._site.settings.actions.overrides
+        if isinstance(uses, RemoteAction) and not find_override(uses, overrides):
+            return find_builtin(uses)
+        return None
+
+    async def _fetch(self, uses: RemoteAction | DockerImage) -> Handler:
+        async def fetch() -> Handler:
+            if isinstance(uses, DockerImage):
+                raise JobError(f"{uses} is a Docker action, which cannot run here.", Cause.WORKFLOW)
+            if handler := await self._read(uses, await self._packages.get(uses)):
+                return handler
+            raise JobError(f"{uses} {_NO_MANIFEST}. Check its path and its ref.", Cause.WORKFLOW)
+
+        return await self._fetched.get(uses, fetch)
+
+    async def _local(self, uses: LocalAction) -> Handler:
+        """Read anew each time, since a step may have written it."""
+        if uses.path.startswith("$/"):
+            raise JobError(
+                f"{uses}: paths that start with '$/' are not supported. Check the repository out "
+                f"and write .{uses.path[1:]}, or name it as OWNER/REPOSITORY/PATH@REF.",
+                Cause.WORKFLOW,
+            )
+        if handler := await self._read(uses, Workspace(self._site, self._containers)):
             return handler
-        raise JobError(f"{uses} is not built in.", Cause.WORKFLOW)
+        raise JobError(
+            f"{uses} {_NO_MANIFEST}. A local action is read from the workspace: check its path, "
+            "and that actions/checkout runs before it.",
+            Cause.WORKFLOW,
+        )
+
+    async def _read(self, uses: LocalAction | RemoteAction, source: Source) -> Handler | None:
+        folder = posixpath.normpath(uses.path)
+        for name in ("action.yml", "action.yaml"):
+            if (text := await source.read(posixpath.normpath(f"{folder}/{name}"))) is not None:
+                action = parse_action(text.decode(errors="replace"), f"{uses}/{name}")
+                if not isinstance(action.runs, Composite):
+                    raise JobError(f"{uses} is not a composite action.", Cause.WORKFLOW)
+                path = posixpath.normpath(f"{source.root}/{folder}")
+                return Handler(main=action.runs, action=action, path=path)
+        return None
+
+
+_NO_MANIFEST = "has no action.yml, action.yaml or Dockerfile"
+
+
+def _used_by(steps: Iterable[Step]) -> list[Uses]:
+    return [step.uses for step in steps if isinstance(step, UsesStep)]
