@@ -14,7 +14,14 @@ MAX_FILE_BYTES = 4 << 20  # the hub has a tighter limit for workflows, and says 
 
 def workflow_files(file: Path, root: Path) -> Json:
     """A workflow in the repository goes by its path from the root, as it does on GitHub."""
-    absolute = Path(os.path.abspath(file))
+    if not os.path.exists(file):
+        from difflib import get_close_matches  # only a failing command pays for this import
+
+        known = {path.name: path for path in root.glob(".github/workflows/*.y*ml")}
+        close = get_close_matches(file.name, known, n=1)
+        hint = f" Did you mean '{os.path.relpath(known[close[0]])}'?" if close else ""
+        raise UsageError(f"{file}: there is no such file.{hint}")
+    absolute = file.parent.resolve() / file.name
     name = str(absolute.relative_to(root) if absolute.is_relative_to(root) else file)
     return {"file": name, "files": {name: _read(file)}}
 
@@ -23,7 +30,14 @@ def read_payload(file: Path) -> Json:
     try:
         payload = json.loads(_read(file))
     except json.JSONDecodeError as error:
-        raise UsageError(f"{file}:{error.lineno}: this is not valid JSON: {error.msg}.") from None
+        rest = error.doc[error.pos : error.pos + 30].partition("\n")[0]
+        found = repr(rest) if rest else "the end"
+        raise UsageError(
+            f"{file}:{error.lineno}: this is not valid JSON: {error.msg}, at {found}."
+            " JSON allows no comments or trailing commas."
+        ) from None
+    except RecursionError:
+        raise UsageError(f"{file}: the payload is nested too deeply.") from None
     if not isinstance(payload, dict):
         raise UsageError(f"{file}: an event's payload must be a JSON object.")
     return payload

@@ -1,5 +1,7 @@
 """What `agent run` prints before and after the logs."""
 
+from collections.abc import Iterator
+
 from agent.cli import text
 from agent.cli.jobs import jobs_table
 from agent.cli.text import Json
@@ -19,9 +21,14 @@ def results(run: str, outcome: Json) -> str:
         if annotations := result.get("annotations"):
             title = text.styled(f"Annotations of {name}", bold=True)
             parts += [title, *map(_annotation, annotations), ""]
-    parts.append(jobs_table(outcome["jobs"]))
-    why = f": {outcome['reason']}" if outcome["state"] == "cancelled" and outcome["reason"] else "."
-    return "\n".join([*parts, f"Run {run} {text.state(outcome['state'])}{text.printable(why)}"])
+    return "\n".join([*parts, jobs_table(outcome["jobs"]), f"Run {run} {_verdict(outcome)}"])
+
+
+def _verdict(outcome: Json) -> str:
+    state, reason = outcome["state"], outcome["reason"]
+    if state == "succeeded" and all(job["state"] == "skipped" for job in outcome["jobs"]):
+        return "skipped every job."
+    return text.state(state) + (text.printable(f": {reason}") if reason else ".")
 
 
 def _annotation(note: Json) -> str:
@@ -31,15 +38,39 @@ def _annotation(note: Json) -> str:
 
 
 def preview(run: Json) -> str:
-    def row(job: Json) -> list[object]:
-        notes = [
-            job["reason"] and f"{job['outcome']}: {job['reason']}",
-            job["callee"] and f"calls {job['callee']}",
-            job["unmet"] and f"no host can run it: {job['unmet']}",
-            *(f"{part} depends on {what}" for part, what in job["undecided"].items()),
-        ]
-        needs = ", ".join(job["needs"])
-        return [job["name"], needs, job["devices"], job["image"], "; ".join(filter(None, notes))]
+    """A table of the jobs, with the notes on each under its row."""
+    jobs = run["preview"]
+    headings, *rows = text.table(["JOB", "DEVICES", "IMAGE", "NEEDS"], map(_row, jobs)).split("\n")
+    lines = [text.printable(f"Dry run: {run['name']} (event: {run['event']})"), "", headings]
+    for job, row in zip(jobs, rows, strict=True):
+        indent = "  " * (job["depth"] + 2)
+        notes = (text.styled(text.printable(indent + note), dim=True) for note in _notes(job))
+        lines += [row, *notes]
+    return "\n".join(lines)
 
-    table = text.table(["JOB", "NEEDS", "DEVICES", "IMAGE", "NOTE"], map(row, run["preview"]))
-    return text.printable(f"{run['name']} (event: {run['event']})") + f"\n{table}"
+
+def _row(job: Json) -> list[str]:
+    """Jobs go by their keys, as they do in `needs` and after -j."""
+    undecided = job["undecided"].keys()
+    leg = f" ({job['leg']})" if job["leg"] else ""
+    return [
+        "↳ " * job["depth"] + job["key"] + leg,
+        job["devices"] or "?" * ("runs-on" in undecided),
+        job["image"] or "?" * bool(undecided & {"runs-on", "container"}),
+        ", ".join(job["needs"]),
+    ]
+
+
+def _notes(job: Json) -> Iterator[str]:
+    if job["callee"]:
+        yield f"calls {job['callee']}"
+    if job["reason"]:
+        yield f"{job['outcome']}: {job['reason']}"
+    if job["unmet"]:
+        yield f"no host can run it: {job['unmet']}"
+    parts: dict[str, list[str]] = {}
+    for part, earlier in job["undecided"].items():
+        if part not in ("if", "name"):  # the reason covers the one, and the other is not shown
+            parts.setdefault(earlier, []).append(part)
+    for earlier, names in parts.items():
+        yield f"known after '{earlier}': {', '.join(names)}"

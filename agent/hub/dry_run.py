@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import select
 
-from agent.hub.matching import Fit, Profiles, Wants, fit
+from agent.hub.matching import Fit, Profiles, Wants, fit, refusal
 from agent.hub.store.database import Transaction
 from agent.hub.store.schema import hosts
 from agent.protocol.messages import Registration
@@ -20,13 +20,20 @@ def dry_run(
 ) -> list[dict[str, Any]]:
     rows = tx.execute(select(hosts.c.registration)).scalars()
     known = [Registration(**registration) for registration in rows]
-    return [asdict(job) | _placed(job, known, profiles) for job in preview(context, workflows)]
+    return [
+        asdict(job) | _placed(job, known, profiles, submitter=context.github["actor"])
+        for job in preview(context, workflows)
+    ]
 
 
-def _placed(job: PreviewJob, known: Sequence[Registration], profiles: Profiles) -> dict[str, Any]:
+def _placed(
+    job: PreviewJob, known: Sequence[Registration], profiles: Profiles, submitter: str
+) -> dict[str, Any]:
     if job.labels is None:
         return {"devices": None, "unmet": None}
-    unmet = "no host has joined yet."
+    if refused := refusal(job.labels, profiles, submitter):
+        return {"devices": None, "unmet": refused}
+    unmet = "no host has joined yet"
     for host in known:
         match fit(Wants(tuple(job.labels), job.image, from_operator=True), host, profiles):
             case Fit(resources, request):

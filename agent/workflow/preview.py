@@ -36,6 +36,7 @@ class PreviewJob:
     outcome: Literal["runs", "may run", "skipped", "fails"] = "runs"
     reason: str | None = None  # for any outcome but "runs"
     matrix: dict[str, Any] | None = None
+    leg: str = ""  # the values that tell a leg from the others, if there are others
     labels: list[str] | None = None
     image: str | None = None
     # "if", "matrix", "name", "runs-on" or "container" -> the earlier job on which it depends
@@ -141,7 +142,7 @@ class _Walk:
                 obstacle = next((need.obstacle for need in before.values() if need.obstacle), None)
                 row.outcome, row.reason = "skipped", needs.skip_reason(job, obstacle)
         if earlier := row.undecided.get("if"):
-            row.outcome, row.reason = "may run", f"Whether it runs depends on '{earlier}'."
+            row.outcome, row.reason = "may run", f"that depends on '{earlier}'"
 
     def _legs(
         self, row: PreviewJob, job: Job | Call, scope: Scope, jobs: list[Job | Call], prefix: str
@@ -163,7 +164,13 @@ class _Walk:
             names = [prefix + name for name in expansion.leg_names(job, variants, scope)]
         return [
             (
-                replace(row, name=name, matrix=leg.matrix, undecided={**row.undecided}),
+                replace(
+                    row,
+                    name=name,
+                    matrix=leg.matrix,
+                    leg=_leg_label(leg),
+                    undecided={**row.undecided},
+                ),
                 leg.within(scope),
             )
             for name, leg in zip(names, variants, strict=True)
@@ -201,12 +208,12 @@ class _Walk:
             state = JobState.SKIPPED
         else:
             state = JobState.SUCCEEDED
-            doubt = None if "runs" in outcomes else row.undecided.get("if", row.name)
+            doubt = None if "runs" in outcomes else row.undecided.get("if", job.key)
         outputs = job.outputs if isinstance(job, Job) else self._outputs_of(str(row.callee))
         names = outputs if state is JobState.SUCCEEDED else ()
         context = _Partial(
             result=_Unknown(doubt) if doubt else needs.RESULTS[state],
-            outputs=_Partial(dict.fromkeys(names, _Unknown(row.name))),
+            outputs=_Partial(dict.fromkeys(names, _Unknown(job.key))),
         )
         own = None if state is JobState.SUCCEEDED else needs.ending(job.key, state)
         return _Forecast(
@@ -222,6 +229,10 @@ class _Walk:
 
 def _prefix(caller: PreviewJob | None) -> str:
     return f"{caller.name} / " if caller else ""
+
+
+def _leg_label(leg: expansion.Variant) -> str:
+    return leg.label if leg.strategy["job-total"] != 1 else ""
 
 
 def _starts(row: PreviewJob) -> bool:
