@@ -17,6 +17,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -27,10 +28,11 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from agent.containers.images import PullPolicy
 from agent.protocol.devices import DeviceOptions
+from agent.protocol.endpoint import Endpoint, endpoint, read_token
 from agent.protocol.errors import UsageError, did_you_mean
 from agent.protocol.grants import Grants
 from agent.protocol.messages import HaltWhen, Name
-from agent.protocol.places import default_state_dir, find_config, read_config
+from agent.protocol.places import TOKEN, default_state_dir, find_config, read_config
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -43,6 +45,12 @@ def split_address(address: str) -> tuple[str, int]:
 def _address(address: str) -> str:
     split_address(address)
     return address
+
+
+def _postgres(url: str) -> str:
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise ValueError("it must start with postgresql://. For SQLite, leave it out")
+    return url
 
 
 def _listed(value: object) -> object:
@@ -80,6 +88,18 @@ class Jobs(Section):
     terminate_seconds: NonNegativeFloat = 2.5
 
 
+class Halt(Section):
+    arrive_seconds: PositiveFloat = 600
+    return_seconds: PositiveFloat = 900
+    leave_seconds: NonNegativeFloat = 30
+    idle_seconds: PositiveFloat = 1800
+    max_seconds: PositiveFloat = 4 * 3600
+    warn_seconds: PositiveFloat = 120
+    extend_minutes: PositiveFloat = 30
+    max_jobs: NonNegativeInt = 4
+    secrets: bool = False
+
+
 class Actions(Section):
     base_url: str = "https://github.com"
     overrides: dict[str, Location] = {}
@@ -103,8 +123,16 @@ class Metrics(Section):
 class Hub(Section):
     url: str | None = None
     token_file: Location | None = None
+    ca_file: Location | None = None
+    tls_proxy: bool = False
     listen: Address | None = None
-    database: str | None = Field(default=None, repr=False)
+    public_url: str | None = None
+    tls_cert: Location | None = None
+    tls_key: Location | None = None
+    database: Annotated[str, AfterValidator(_postgres)] | None = Field(default=None, repr=False)
+    blobs: str | None = None
+    key_file: Location | None = None
+    host_timeout_seconds: float = Field(default=300, ge=2)
 
 
 class Profile(Section):
@@ -113,6 +141,8 @@ class Profile(Section):
     cpus: PositiveFloat | None = None
     memory: ByteSize | None = None
     halt: Annotated[list[HaltWhen], BeforeValidator(_listed)] = []
+    priority: int = Field(default=0, ge=-100, le=100)
+    reruns: int = Field(default=0, ge=0, le=10)
     grants: Grants = Grants()
     allow: list[Annotated[str, Field(pattern=r"^user:.+")]] = []
 
@@ -129,11 +159,19 @@ class Settings(BaseSettings, env_prefix="FLEET_", env_nested_delimiter="__"):
     devices: DeviceOptions = DeviceOptions()
     containers: Containers = Containers()
     jobs: Jobs = Jobs()
+    halt: Halt = Halt()
     actions: Actions = Actions()
     storage: Storage = Storage()
     metrics: Metrics = Metrics()
     hub: Hub = Hub()
     profiles: dict[str, Profile] = {}
+
+    def hub_endpoint(self) -> Endpoint | None:
+        """None where the hub is embedded."""
+        if not self.hub.url:
+            return None
+        token = read_token(self.hub.token_file or self.state_dir / TOKEN)
+        return endpoint(self.hub.url, token, self.hub.ca_file, self.hub.tls_proxy)
 
     @classmethod
     def settings_customise_sources(

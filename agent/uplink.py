@@ -25,7 +25,7 @@ SILENCE_SECONDS = 60
 class Uplink:
     def __init__(self, session: aiohttp.ClientSession, base: str) -> None:
         self._session = session
-        self._base = base
+        self._base = f"{base}/v1"
 
     @asynccontextmanager
     async def request(
@@ -40,6 +40,14 @@ class Uplink:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise UnreachableError(f"Cannot reach the hub: {error or 'no answer'}") from error
 
+    @asynccontextmanager
+    async def websocket(self, path: str) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        try:
+            async with self._session.ws_connect(self._base + path, heartbeat=20) as link:
+                yield link
+        except aiohttp.ClientError as error:
+            raise UnreachableError(f"Cannot reach the hub: {error}") from error
+
     async def call(
         self, method: str, path: str, message: BaseModel | None = None, **options: Any
     ) -> Any:
@@ -53,9 +61,18 @@ class Uplink:
 async def connect(settings: Settings) -> AsyncIterator[Uplink]:
     timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=SILENCE_SECONDS)
     async with AsyncExitStack() as stack:
-        address = stack.enter_context(socket_address(settings.state_dir / SOCKET))
-        session = aiohttp.ClientSession(connector=aiohttp.UnixConnector(address), timeout=timeout)
-        yield Uplink(await stack.enter_async_context(session), "http://hub/v1")
+        connector: aiohttp.BaseConnector
+        if remote := settings.hub_endpoint():
+            connector = aiohttp.TCPConnector(ssl=remote.tls or True, limit=0)
+        else:
+            address = stack.enter_context(socket_address(settings.state_dir / SOCKET))
+            connector = aiohttp.UnixConnector(address, limit=0)
+        session = aiohttp.ClientSession(
+            connector=connector, timeout=timeout, headers=remote.headers if remote else None
+        )
+        yield Uplink(
+            await stack.enter_async_context(session), remote.url if remote else "http://hub"
+        )
 
 
 def _may_pass(error: BaseException) -> bool:

@@ -1,9 +1,10 @@
 """Follows a run or a job through the hub's restarts, and prints its logs."""
 
 import json
+import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
 import click
@@ -12,7 +13,7 @@ from agent.cli import text
 from agent.cli.client import Client
 from agent.cli.text import Json
 from agent.protocol import frames
-from agent.protocol.errors import UnreachableError
+from agent.protocol.errors import AgentError, UnreachableError
 from agent.protocol.frames import Frame, Kind
 
 RECONNECT_SECONDS = 120
@@ -22,6 +23,7 @@ _MARKS: dict[int, tuple[str, Json]] = {
     Kind.STEP: ("▶ ", {"bold": True}),
     Kind.GROUP: ("▷ ", {"bold": True}),
     Kind.NOTE: ("· ", {"dim": True}),
+    Kind.HALT: ("⏸ ", {"fg": "yellow", "bold": True}),
     Kind.WARNING: ("warning: ", {"fg": "yellow"}),
     Kind.ERROR: ("error: ", {"fg": "red"}),
 }
@@ -32,7 +34,7 @@ class Printer:
 
     def __init__(self, out: BinaryIO) -> None:
         self._jobs: dict[str, Json] = {}
-        self._current = ""
+        self.current = ""
         self._held: dict[str, bytes] = {}
         self._mid_line = False
         self._out = out
@@ -48,20 +50,20 @@ class Printer:
             self._mid_line = not data.endswith(b"\n")
             self._out.write(data)
             return
-        lines, newline, rest = (self._held.pop(self._current, b"") + data).rpartition(b"\n")
+        lines, newline, rest = (self._held.pop(self.current, b"") + data).rpartition(b"\n")
         if newline:
             self._lines(lines)
         if len(rest) > MAX_HELD_BYTES:
             self._lines(rest)
         elif rest:
-            self._held[self._current] = rest
+            self._held[self.current] = rest
 
     def message(self, kind: int, message: str) -> None:
         self.end_line()
         self._lines(self._marked(kind, message, self._out).encode())
 
     def end_line(self) -> None:
-        if held := self._held.pop(self._current, b""):
+        if held := self._held.pop(self.current, b""):
             self._lines(held)
         elif self._mid_line:
             self._out.write(b"\n")
@@ -71,18 +73,18 @@ class Printer:
         self._out.flush()
 
     def close(self) -> None:
-        for job in [*self._held, self._current]:
+        for job in [*self._held, self.current]:
             self._select(job)
             self.end_line()
         self.flush()
 
     def _select(self, job: str) -> str:
-        self._current = job
+        self.current = job
         return job
 
     def _lines(self, lines: bytes) -> None:
         several = len(self._jobs) > 1
-        name = text.printable(self._jobs[self._current]["name"])
+        name = text.printable(self._jobs[self.current]["name"])
         prefix = f"[{name}] ".encode() if several else b""
         self._out.write(prefix + lines.replace(b"\n", b"\n" + prefix) + b"\n")
 
@@ -105,14 +107,37 @@ class CommandPrinter(Printer):
         pass
 
 
-def follow(client: Client, target: str, printer: Printer, *, wait: bool = True) -> Json:
-    """Returns how the run or job stands at the end."""
-    for batch in _frames(client, target, wait):
+def at_terminal() -> bool:
+    """Whether a person can type to us: a job in the background must leave the terminal alone."""
+    return os.isatty(0) and os.isatty(1) and _in_foreground()
+
+
+def _in_foreground() -> bool:
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:  # it is not our controlling terminal, so nothing contends for it
+        return True
+
+
+def follow(
+    client: Client,
+    target: str,
+    printer: Printer,
+    *,
+    wait: bool = True,
+    offsets: Mapping[str, int] = {},
+    shells: bool = False,
+) -> Json:
+    """Returns how the run or job stands at the end. With `shells`, a halt opens one."""
+    for batch in _frames(client, target, wait, dict(offsets)):
         for frame in batch:
             if frame.kind == Kind.OUTPUT and frame.data:
                 printer.output(frame.data)
             elif frame.kind in _MARKS:
                 printer.message(frame.kind, frame.data.decode(errors="replace"))
+                if frame.kind == Kind.HALT and shells:
+                    printer.flush()
+                    _open_shell(client, printer.current)
             elif frame.kind == Kind.JOB:
                 printer.job(json.loads(frame.data))
             elif frame.kind == Kind.END:
@@ -122,8 +147,21 @@ def follow(client: Client, target: str, printer: Printer, *, wait: bool = True) 
     raise AssertionError("the frames have no end but END")
 
 
-def _frames(client: Client, target: str, wait: bool) -> Iterator[list[Frame]]:
-    offsets: dict[str, int] = {}
+def _open_shell(client: Client, job: str) -> None:
+    from agent.cli import session
+
+    try:
+        ending = session.in_terminal(client, job, {"purpose": "shell", "if_halted": True})
+        message = None if ending.get("verdict") else ending.get("message")  # the log has verdicts
+    except AgentError as error:
+        message = str(error)
+    if message:
+        click.echo(text.printable(message), err=True)
+
+
+def _frames(
+    client: Client, target: str, wait: bool, offsets: dict[str, int]
+) -> Iterator[list[Frame]]:
     give_up = 0.0  # a hub that never answered gets no second try
     while True:
         job, pending = "", b""

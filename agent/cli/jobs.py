@@ -21,9 +21,11 @@ def job_id(_: click.Context, __: click.Parameter, value: str) -> str:
 
 def jobs_table(jobs: Iterable[Json], *, hosts: bool = False) -> str:
     def row(job: Json) -> list[object]:
-        since = job["started_at"] or job["queued_at"]
-        took = since and text.duration((job["finished_at"] or time.time()) - since)
-        return [job["id"], job["name"], job["state"], *[job["host"]] * hosts, took, job["reason"]]
+        since, reason, now = job["started_at"] or job.get("queued_at"), job["reason"], time.time()
+        took = since and text.duration((job.get("finished_at") or now) - since)
+        if job["halted_until"]:
+            reason += f" ({text.duration(job['halted_until'] - now)} left)"
+        return [job["id"], job["name"], job["state"], *[job["host"]] * hosts, took, reason]
 
     return text.table(["JOB", "NAME", "STATE", *["HOST"] * hosts, "TIME", "REASON"], map(row, jobs))
 

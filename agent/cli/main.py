@@ -19,7 +19,22 @@ COMMANDS = {
     "jobs": "jobs:jobs",
     "logs": "jobs:logs",
     "cancel": "jobs:cancel",
+    "artifacts": "artifacts:artifacts",
+    "attach": "attach:attach",
+    "halt": "halts:halt",
+    "continue": "halts:resume",
+    "retry": "halts:retry",
+    "extend": "halts:extend",
+    "cp": "copy:copy",
+    "sessions": "halts:sessions",
     "serve": "serve:serve",
+    "hub": "serve:hub",
+    "token": "tokens:token",
+    "join": "join:join",
+    "login": "join:login",
+    "drain": "operate:drain",
+    "undrain": "operate:undrain",
+    "forget": "operate:forget",
 }
 
 

@@ -13,7 +13,7 @@ import click
 
 from agent.cli import summary, text
 from agent.cli.client import Client
-from agent.cli.follow import CommandPrinter, Printer, follow
+from agent.cli.follow import CommandPrinter, Printer, at_terminal, follow
 from agent.cli.options import config_option, json_option
 from agent.cli.standalone import hub_or_standalone
 from agent.cli.submit import read_payload, submit, workflow_files
@@ -48,6 +48,18 @@ halt_option = click.option(
     type=click.Choice(["start", "failure"]),
     help="Wait for `agent attach` before the first step, or after a step fails.",
 )
+priority_option = click.option(
+    "--priority",
+    type=click.IntRange(-100, 100),
+    default=0,
+    help="Each point counts as a minute of having waited.",
+)
+reruns_option = click.option(
+    "--reruns",
+    type=click.IntRange(0, 10),
+    default=0,
+    help="How often a job that had begun may start over after its host or device fails.",
+)
 detach_option = click.option("--detach", is_flag=True, help="Print the id and leave it running.")
 
 
@@ -61,6 +73,8 @@ detach_option = click.option("--detach", is_flag=True, help="Print the id and le
 @_pairs_option("--var", "variables", "An entry of `vars`.")
 @_pairs_option("--matrix", "matrix", "Only the legs of a matrix where K is V.")
 @halt_option
+@priority_option
+@reruns_option
 @click.option("--debug", is_flag=True, help="Set RUNNER_DEBUG, and show `::debug::` lines.")
 @click.option("--dry-run", is_flag=True, help="Show the jobs, their devices and their images.")
 @detach_option
@@ -76,6 +90,8 @@ def run(
     variables: Pairs,
     matrix: Pairs,
     halt: Sequence[str],
+    priority: int,
+    reruns: int,
     debug: bool,
     dry_run: bool,
     detach: bool,
@@ -101,6 +117,8 @@ def run(
         "vars": dict(variables),
         "matrix": {key: [v for k, v in matrix if k == key] for key, _ in matrix},
         "halt": halt,
+        "priority": priority,
+        "reruns": reruns,
         "debug": debug,
         "dry_run": dry_run,
     }
@@ -117,7 +135,7 @@ def run(
         with _cancelled_if_interrupted(client, accepted["run"]):
             click.echo(summary.heading(accepted), err=as_json)
             out = sys.stderr if as_json else sys.stdout
-            outcome = follow(client, accepted["run"], Printer(out.buffer))
+            outcome = follow(client, accepted["run"], Printer(out.buffer), shells=at_terminal())
         if as_json:
             text.print_json({"run": accepted["run"]} | outcome)
         else:
@@ -130,6 +148,8 @@ def run(
 @click.option("--runs-on", "labels", metavar="LABEL", multiple=True, help="A label to be met.")
 @click.option("--image", metavar="IMAGE", help="[default: the profile's, or the host's]")
 @halt_option
+@priority_option
+@reruns_option
 @detach_option
 @config_option
 def execute(
@@ -137,6 +157,8 @@ def execute(
     labels: Sequence[str],
     image: str | None,
     halt: Sequence[str],
+    priority: int,
+    reruns: int,
     detach: bool,
 ) -> None:
     """Run one command as a job, and exit with its status.
@@ -146,14 +168,16 @@ def execute(
       agent exec --runs-on gpu --image rocm/dev-ubuntu-24.04 -- rocminfo
     """
     split = [label.strip() for given in labels for label in given.split(",")]
-    request = {"command": {"argv": command, "labels": split, "image": image}, "halt": halt}
+    task = {"argv": command, "labels": split, "image": image}
+    request = {"command": task, "halt": halt, "priority": priority, "reruns": reruns}
     with hub_or_standalone() as client:
         job = submit(client, request, describe(Path.cwd()))["jobs"][0]
         if detach:
             click.echo(job)
             return
         with _cancelled_if_interrupted(client, job):
-            (ended,) = follow(client, job, CommandPrinter(sys.stdout.buffer))["jobs"]
+            printer = CommandPrinter(sys.stdout.buffer)
+            (ended,) = follow(client, job, printer, shells=at_terminal())["jobs"]
     if ended["state"] != "succeeded":
         if not ended["log_size"]:
             click.echo(text.printable(f"Job {job} {ended['state']}: {ended['reason']}"), err=True)

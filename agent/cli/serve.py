@@ -1,4 +1,4 @@
-"""`agent serve`."""
+"""`agent serve` and `agent hub`."""
 
 import click
 
@@ -20,3 +20,18 @@ def serve() -> None:
     from agent.config import load_settings
 
     service.run_daemon(load_settings(config_file()))
+
+
+@click.command()
+@config_option
+def hub() -> None:
+    """Run a hub alone, for hosts to join.
+
+    \b
+    Example:
+      FLEET_HUB__DATABASE=postgresql://fleet@db.example/fleet agent hub
+    """
+    from agent.cli import service
+    from agent.config import load_settings
+
+    service.run_hub(load_settings(config_file()))

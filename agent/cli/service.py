@@ -4,25 +4,29 @@ import asyncio
 import fcntl
 import logging
 import os
+import resource
 import signal
 import socket
+import ssl
 import sys
 from collections.abc import AsyncIterator, Coroutine, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import structlog
-from aiohttp import web
 
 from agent import uplink
 from agent.config import Settings, split_address
 from agent.containers.engine import Engine
 from agent.devices.discovery import discover
-from agent.host import metrics
+from agent.host import local, metrics
 from agent.host.daemon import Daemon
 from agent.protocol import places
+from agent.protocol.endpoint import is_loopback
 from agent.protocol.errors import BusyError, UsageError
+from agent.protocol.waiting import first_of
+from agent.serving import listening
 from agent.worker.spawner import Spawner
 
 if TYPE_CHECKING:
@@ -30,25 +34,43 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
+DEFAULT_HUB_ADDRESS = "127.0.0.1:8443"
 IDLE_CHECK_SECONDS = 0.2
 
 
 def run_daemon(settings: Settings) -> None:
+    socket_path = settings.state_dir / places.SOCKET
+
     async def serve(spawner: Spawner) -> None:
-        async with AsyncExitStack() as stack:
-            daemon = await stack.enter_async_context(_daemon(settings, spawner))
-            app = metrics.application(
-                daemon.leases.inventory, daemon.status, daemon.registered.is_set
-            )
-            await stack.enter_async_context(_listening(app, settings.metrics.listen))
-            hub = await stack.enter_async_context(
-                _hub(settings, settings.state_dir / places.SOCKET)
-            )
-            await _until_one_ends(daemon.run(), hub.run())
+        async with (
+            _daemon(settings, spawner) as daemon,
+            listening(metrics.application(daemon), settings.metrics.listen),
+        ):
+            if settings.hub.url:
+                async with listening(local.application(daemon), socket_path):
+                    await _until_stopped(daemon.run())
+            else:
+                async with _hub(settings, daemon, socket_path, settings.hub.listen) as hub:
+                    await _until_stopped(hub.run(), daemon.run())
 
     _configure_logging()
+    settings.hub_endpoint()  # read now, for the workers to inherit
     with _sole_owner(settings.state_dir):
         asyncio.run(serve(Spawner.start(settings)))
+
+
+def run_hub(settings: Settings) -> None:
+    async def serve() -> None:
+        address = settings.hub.listen or DEFAULT_HUB_ADDRESS
+        async with _hub(settings, None, settings.state_dir / places.SOCKET, address) as hub:
+            log.info("listening", address=address)
+            await _until_stopped(hub.run())
+
+    _configure_logging()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each host takes two
+    with _sole_owner(settings.state_dir):
+        asyncio.run(serve())
 
 
 def run_standalone(settings: Settings, lifeline: socket.socket, archive: Path | None) -> None:
@@ -70,15 +92,15 @@ def run_standalone(settings: Settings, lifeline: socket.socket, archive: Path | 
 
     async def serve(spawner: Spawner) -> None:
         socket_path = settings.state_dir / places.SOCKET
-        async with _daemon(settings, spawner) as daemon, _hub(settings, socket_path) as hub:
-            await _until_one_ends(daemon.run(), hub.run(), until_idle(hub, daemon))
+        async with _daemon(settings, spawner) as daemon, _hub(settings, daemon, socket_path) as hub:
+            await _until_stopped(hub.run(), daemon.run(), until_idle(hub, daemon))
 
     async def serve_archive(socket_path: Path) -> None:
-        async with _hub(settings, socket_path):
+        async with _hub(settings, None, socket_path):
             await released()
 
     if archive:
-        _log_to(settings.state_dir / "standalone.log")
+        _log_to(Path(os.devnull))
         asyncio.run(serve_archive(archive))
         return
     with _sole_owner(settings.state_dir):
@@ -95,56 +117,50 @@ async def _daemon(settings: Settings, spawner: Spawner) -> AsyncIterator[Daemon]
 
 
 @asynccontextmanager
-async def _hub(settings: Settings, socket_path: Path) -> AsyncIterator["Hub"]:
+async def _hub(
+    settings: Settings, daemon: Daemon | None, socket_path: Path, address: str | None = None
+) -> AsyncIterator["Hub"]:
     # Imported once the spawner has forked, so that workers do not carry the hub's libraries.
     from agent.hub.api.app import application
     from agent.hub.hub import open_hub
 
-    async with open_hub(settings) as hub, _listening(application(hub), socket_path):
-        yield hub
+    addresses = [socket_path, address] if address else [socket_path]
+    tls = _tls(settings, address) if address else None
+    async with open_hub(settings, daemon.name if daemon else None) as hub:
+        app = application(hub)
+        async with listening(app, *addresses, tls=tls):
+            yield hub
 
 
-@asynccontextmanager
-async def _listening(app: web.Application, *addresses: str | Path) -> AsyncIterator[None]:
-    # Long polls and log streams do not end by themselves, and their clients come back.
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
-    await runner.setup()
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(runner.cleanup)
-        for address in addresses:
-            try:
-                if isinstance(address, Path):
-                    address.unlink(missing_ok=True)
-                    await web.UnixSite(
-                        runner, stack.enter_context(places.socket_address(address))
-                    ).start()
-                    address.chmod(0o666)  # the caller's uid decides what it may do
-                    stack.callback(address.unlink, missing_ok=True)
-                else:
-                    await web.TCPSite(runner, *split_address(address)).start()
-            except OSError as error:
-                raise UsageError(
-                    f"Cannot listen on {address}: {os.strerror(error.errno or 0)}. "
-                    "Choose another address in the settings."
-                ) from None
-        yield
+def _tls(settings: Settings, address: str) -> ssl.SSLContext | None:
+    hub = settings.hub
+    if hub.tls_cert:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            context.load_cert_chain(hub.tls_cert, hub.tls_key)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot use hub.tls_cert and hub.tls_key: {error.strerror}."
+            ) from None
+        return context
+    if not (hub.tls_proxy or is_loopback(split_address(address)[0])):
+        raise UsageError(
+            f"hub.listen is {address}, where tokens and secrets would cross the network in the "
+            "clear. Set hub.tls_cert and hub.tls_key, or hub.tls_proxy if a proxy does the TLS."
+        )
+    return None
 
 
-async def _until_one_ends(*loops: Coroutine[Any, Any, None]) -> None:
-    """Or until SIGTERM or SIGINT. A loop that fails takes the process down with it."""
+async def _until_stopped(*loops: Coroutine[Any, Any, None]) -> None:
+    """By SIGTERM or SIGINT, or by the end of a loop: one that fails takes the process with it."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    tasks = [asyncio.create_task(loop) for loop in (*loops, stop.wait())]
-    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
-    log.info("stopped")
     try:
-        done.pop().result()
+        await first_of(*loops, stop.wait())
     except ExceptionGroup as group:
         raise group.exceptions[0] from None
+    log.info("stopped")
 
 
 @contextmanager

@@ -22,7 +22,7 @@ START_SECONDS = 30
 def hub_or_standalone() -> Iterator[Client]:
     """The daemon that this starts serves other commands too, and exits when it has no work left."""
     deadline = time.monotonic() + START_SECONDS
-    while not (client := find_hub()).answers():
+    while not ((client := find_hub()).remote or client.answers()):
         try:
             lifeline = _start(archive=None)
         except BusyError:  # another one is starting or stopping
@@ -40,7 +40,11 @@ def hub_or_standalone() -> Iterator[Client]:
 def hub_or_archive() -> Iterator[Client]:
     """For commands that only read: what a daemon stored can be read while it is not running."""
     client = find_hub()
-    if client.answers() or not os.access(client.state_dir / places.DATABASE, os.W_OK):
+    if (
+        client.remote
+        or client.answers()
+        or not os.access(client.state_dir / places.DATABASE, os.W_OK)
+    ):
         yield client
         return
     client.socket = client.state_dir / f"archive-{os.getpid()}.sock"

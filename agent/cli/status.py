@@ -26,7 +26,7 @@ def status(fleet: bool, watch: bool, as_json: bool) -> None:
     Example:
       agent status --watch
     """
-    client = find_hub()
+    client = find_hub(prefer_daemon=not fleet)
     while True:
         view = client.call("GET", "/fleet" if fleet else "/status")
         if as_json:

@@ -2,10 +2,14 @@
 
 import json
 import os
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
+
+from agent.protocol.units import duration as duration
+from agent.protocol.units import size as size
 
 Json = dict[str, Any]
 
@@ -45,20 +49,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(lines)
 
 
-def duration(seconds: float) -> str:
-    if seconds < 10:
-        return f"{max(seconds, 0):.1f}s"
-    minutes, rest = divmod(int(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
-
-
-def size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
+def moment(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
 
 
 def print_json(value: object) -> None:

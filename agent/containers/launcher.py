@@ -66,7 +66,7 @@ echo "exit $?" >&9
 """
 
 
-# Arguments: a session id or `all`, then the grace in tenths of a second after INT and after TERM.
+# Arguments: a session id or `all`; a first signal; the tenths of a second after it and after TERM.
 # What `sh` started with `&` ignores INT, so there is no point in waiting for it to react.
 STOP = r"""
 scope=$1
@@ -93,7 +93,7 @@ escalate() {
         tenths=$((tenths - 1))
     done
 }
-escalate INT "$2"
-escalate TERM "$3"
+escalate "$2" "$3"
+escalate TERM "$4"
 for _ in 1 2 3 4 5; do escalate KILL 2; done
 """

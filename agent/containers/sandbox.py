@@ -3,14 +3,14 @@
 import asyncio
 import itertools
 import os
-import struct
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from agent.containers import launcher
+from agent.containers import execs, launcher
 from agent.containers.engine import Engine, EngineError, Json, uninterrupted
+from agent.containers.execs import Exec, Size
 from agent.containers.fifo import Fifo
 from agent.containers.launcher import Process
 from agent.protocol.errors import JobError
@@ -21,7 +21,6 @@ START_SECONDS = 30
 # After a process exits, something that it left in the background may still hold its output open.
 # We wait this long for the end, then move on and go on reading.
 LINGER_SECONDS = 0.25
-_EXEC_HEADER = struct.Struct("!BxxxI")
 
 
 class Grace(NamedTuple):
@@ -31,6 +30,9 @@ class Grace(NamedTuple):
     terminate: float
 
 
+_HANG_UP_GRACE = Grace(1, 1)
+
+
 class Sandbox:
     """Runs one process at a time. Cancelling `run` stops the process before it returns."""
 
@@ -38,7 +40,7 @@ class Sandbox:
         self.engine = engine
         self.container = ""
         self.env: dict[str, str] = {}  # what every process starts with
-        self._pipes = pipes
+        self.pipes = pipes
         self._grace = grace
         self._numbers = itertools.count(1)
         self._requests = Fifo(pipes / "requests", os.O_RDWR)
@@ -83,6 +85,17 @@ class Sandbox:
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
+    @asynccontextmanager
+    async def visit(self, process: Process, size: Size | None = None) -> AsyncIterator[Exec]:
+        """A process beside the steps, with a terminal if it has a `size`. Leaving hangs it up."""
+        async with execs.start(
+            self.engine, self.container, process, stdin=True, size=size
+        ) as running:
+            try:
+                yield running
+            finally:
+                await uninterrupted(self._stop_exec(running, "HUP"))
+
     async def stop_all(self) -> None:
         await self._stop("all")
 
@@ -103,9 +116,9 @@ class Sandbox:
         stdout: Consumer | None,
     ) -> int:
         number = next(self._numbers)
-        log = Fifo(self._pipes / f"{number}.log", os.O_RDONLY)
-        data = Fifo(self._pipes / f"{number}.out", os.O_RDONLY) if stdout else log
-        source = Fifo(self._pipes / f"{number}.in", os.O_RDWR) if stdin else None
+        log = Fifo(self.pipes / f"{number}.log", os.O_RDONLY)
+        data = Fifo(self.pipes / f"{number}.out", os.O_RDONLY) if stdout else log
+        source = Fifo(self.pipes / f"{number}.in", os.O_RDWR) if stdin else None
         request = launcher.request(
             process,
             stdin=source.path.name if source else None,
@@ -158,48 +171,39 @@ class Sandbox:
         stdin: AsyncIterable[bytes] | None,
         stdout: Consumer | None,
     ) -> int:
-        exec_id = await self.engine.create_exec(
-            self.container,
-            list(process.argv),
-            environment=dict(process.env),
-            workdir=process.cwd,
-            stdin=stdin is not None,
-        )
-        async with self.engine.start_exec(exec_id) as (reader, writer):
+        async with execs.start(self.engine, self.container, process, stdin=bool(stdin)) as running:
             # Its own task, so that what a process prints while it is being stopped is kept.
-            relay = asyncio.create_task(_demultiplex(reader, output, stdout))
+            relay = asyncio.create_task(_hand_out(running, output, stdout))
             try:
                 if stdin:
-                    await _send(stdin, writer)
+                    async for chunk in stdin:
+                        if chunk:
+                            await running.send(chunk)
+                    await running.send(b"")
                 await asyncio.shield(relay)
-                return await self.engine.exit_status(exec_id)
+                return await running.status()
             except BaseException:
-                with suppress(EngineError, OSError):
-                    await uninterrupted(self._stop(await self.session_of(exec_id)))
+                await uninterrupted(self._stop_exec(running, "INT"))
                 await asyncio.wait([relay], timeout=LINGER_SECONDS)
                 relay.cancel()
                 raise
 
-    async def session_of(self, exec_id: str) -> str:
-        """The engine gives the host's pid, and the kernel knows the container's number for it."""
-        while not (state := await self.engine.call(self.engine.api.exec_inspect, exec_id))["Pid"]:
-            if state["ExitCode"] is not None:
-                raise ProcessLookupError
-            await asyncio.sleep(0.01)
-        status = Path(f"/proc/{state['Pid']}/status").read_bytes()
-        return status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()[-1].decode()
+    async def _stop_exec(self, running: Exec, signal: str) -> None:
+        with suppress(EngineError):
+            if session := await running.session():
+                await self._stop(session, signal)
 
-    async def _stop(self, scope: str) -> None:
-        tenths = [str(round(seconds * 10)) for seconds in self._grace]
-        argv = ["sh", "-c", launcher.STOP, "sh", scope, *tenths]
-        exec_id = await self.engine.create_exec(self.container, argv, user="0", workdir="/")
+    async def _stop(self, scope: str, signal: str = "INT") -> None:
+        grace = _HANG_UP_GRACE if signal == "HUP" else self._grace
+        tenths = [str(round(seconds * 10)) for seconds in grace]
+        process = Process(["sh", "-c", launcher.STOP, "sh", scope, signal, *tenths], "/")
         # The image's own `sh` and `sleep` run this, so it gets a deadline of ours too.
         with suppress(TimeoutError):
             async with (
-                asyncio.timeout(2 * sum(self._grace) + 10),
-                self.engine.start_exec(exec_id) as (reader, _),
+                asyncio.timeout(2 * sum(grace) + 10),
+                execs.start(self.engine, self.container, process, user="0") as running,
             ):
-                while await reader.read(4096):
+                async for _ in running.output():
                     pass
 
     def _read(self, consumer: Consumer, chunks: AsyncIterator[bytes]) -> asyncio.Task[None]:
@@ -225,18 +229,7 @@ class Sandbox:
         raise EngineError("The job's container has stopped: it was killed, or Docker restarted.")
 
 
-async def _send(chunks: AsyncIterable[bytes], writer: asyncio.StreamWriter) -> None:
-    with suppress(ConnectionError):  # the process need not read all of it
-        async for chunk in chunks:
-            writer.write(chunk)
-            await writer.drain()
-        writer.write_eof()
-
-
-async def _demultiplex(
-    reader: asyncio.StreamReader, output: Consumer, stdout: Consumer | None
-) -> None:
-    """Hand out the engine's stream, in which each piece says whether it is output or error."""
+async def _hand_out(running: Exec, output: Consumer, stdout: Consumer | None) -> None:
     errors: asyncio.Queue[bytes] = asyncio.Queue(4)
     data: asyncio.Queue[bytes] = asyncio.Queue(4) if stdout else errors
 
@@ -248,10 +241,7 @@ async def _demultiplex(
         consumers.create_task(output(chunks(errors)))
         if stdout:
             consumers.create_task(stdout(chunks(data)))
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
-            while True:
-                stream, size = _EXEC_HEADER.unpack(await reader.readexactly(_EXEC_HEADER.size))
-                if size:
-                    await (data if stream == 1 else errors).put(await reader.readexactly(size))
+        async for is_error, chunk in running.output():
+            await (errors if is_error else data).put(chunk)
         for queue in {errors, data}:
             await queue.put(b"")

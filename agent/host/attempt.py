@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import structlog
 from pydantic import ValidationError
@@ -17,11 +17,12 @@ from agent.protocol.messages import (
     Instruction,
     Lease,
     Message,
+    Phase,
     Progress,
     Result,
 )
 from agent.protocol.places import socket_address
-from agent.protocol.states import Cause
+from agent.protocol.states import Cause, JobState
 from agent.worker.folder import JobFolder, write_whole
 
 log = structlog.get_logger()
@@ -34,6 +35,7 @@ class Record(Message):
 
     job: str
     ticket: str
+    name: str
     requests: list[str]
     started: float
     devices: list[str] | None = None  # its lease, once the worker has it
@@ -53,6 +55,7 @@ class Attempt:
         record = Record(
             job=assignment.job,
             ticket=assignment.ticket,
+            name=assignment.name,
             requests=assignment.resources.devices,
             started=time.time(),
         )
@@ -65,6 +68,20 @@ class Attempt:
             return cls(folder, Record.model_validate_json(folder.record.read_bytes()))
         except (OSError, ValidationError):
             return None
+
+    def view(self, host: str) -> dict[str, Any]:
+        """As much of the hub's view of the job as the host knows."""
+        halted = self.progress.phase is Phase.HALTED
+        return {
+            "id": self.record.job,
+            "run": self.record.job.partition(".")[0],
+            "name": self.record.name,
+            "state": JobState.HALTED if halted else JobState.RUNNING,
+            "host": host,
+            "reason": self.progress.detail or None,
+            "started_at": self.record.started,
+            "halted_until": self.progress.until,
+        }
 
     def save(self) -> None:
         self.folder.path.mkdir(mode=0o700, exist_ok=True)

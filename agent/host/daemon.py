@@ -3,6 +3,7 @@
 import asyncio
 import time
 from functools import partial
+from typing import Any
 
 import structlog
 
@@ -14,7 +15,7 @@ from agent.host.leases import Leases
 from agent.host.supervisor import Supervisor
 from agent.protocol.devices import Inventory
 from agent.protocol.errors import AgentError
-from agent.protocol.messages import HostStatus, Orders, Poll, Registration
+from agent.protocol.messages import HostStatus, Instruction, Orders, Poll, Registration
 from agent.protocol.waiting import wait
 from agent.uplink import Uplink, persistently
 from agent.worker.spawner import Spawner
@@ -34,15 +35,17 @@ class Daemon:
         hub: Uplink,
         spawner: Spawner,
     ) -> None:
+        self.name = settings.host.name
+        self.hub = hub
         self.registered = asyncio.Event()
         self.leases = Leases(settings.host.root, inventory)
         self._settings = settings
         self._engine = engine
-        self._hub = hub
         self._spawner = spawner
         self._path = f"/hosts/{settings.host.name}"
         self._changed = asyncio.Event()
         self._refusing: str | None = None
+        self._guarded = False
         self._tasks = asyncio.TaskGroup()
         self._supervisor = Supervisor(
             settings, engine, hub, spawner, self.leases, self._tasks, self._changed.set, self.status
@@ -57,6 +60,20 @@ class Daemon:
             refusing=self._refusing,
         )
 
+    def registration(self) -> Registration:
+        return Registration(
+            version=__version__,
+            labels=self._settings.host.labels,
+            inventory=self.leases.inventory,
+            max_jobs=self._settings.host.max_jobs,
+            default_image=self._settings.containers.default_image,
+            guarded=self._guarded,
+            status=self.status(),
+        )
+
+    def jobs(self) -> list[dict[str, Any]]:
+        return [attempt.view(self.name) for attempt in self._supervisor.attempts.values()]
+
     async def run(self) -> None:
         """Until cancelled, which leaves the workers running for the next daemon to adopt."""
         async with self._tasks as tasks:
@@ -69,25 +86,18 @@ class Daemon:
             raise AgentError("The process that forks workers has died. Start the daemon again.")
 
     async def _register(self) -> None:
-        host, containers = self._settings.host, self._settings.containers
-        guarded = (
+        containers, inventory = self._settings.containers, self.leases.inventory
+        self._guarded = (
             containers.network == "none"
             or await firewall.block(containers.blocked_ranges)
             or containers.waive_block
         )
-        if not guarded:
+        if not self._guarded:
             log.warning("unguarded", detail=firewall.UNGUARDED)
-        registration = Registration(
-            version=__version__,
-            labels=host.labels,
-            inventory=self.leases.inventory,
-            max_jobs=host.max_jobs,
-            default_image=containers.default_image,
-            guarded=guarded,
-            status=self.status(),
-        )
-        await persistently(partial(self._hub.call, "PUT", self._path, registration))
-        log.info("registered", host=host.name, devices=len(self.leases.inventory.devices))
+        for note in inventory.notes:
+            log.info("discovery_note", detail=note)
+        await persistently(lambda: self.hub.call("PUT", self._path, self.registration()))
+        log.info("registered", host=self.name, devices=len(inventory.devices))
         self.registered.set()
 
     async def _report_status(self) -> None:
@@ -98,7 +108,7 @@ class Daemon:
             self._supervisor.grant_leases()
             status = self.status()
             if (news := status.model_dump(exclude={"sequence"})) != reported:
-                await persistently(partial(self._hub.call, "PUT", f"{self._path}/status", status))
+                await persistently(partial(self.hub.call, "PUT", f"{self._path}/status", status))
                 reported = news
 
     async def _obey_orders(self) -> None:
@@ -109,7 +119,7 @@ class Daemon:
                 t: attempt.cancel.count if attempt.cancel else 0 for t, attempt in attempts.items()
             }
             path = f"{self._path}/orders"
-            return Orders.model_validate(await self._hub.call("POST", path, Poll(attempts=seen)))
+            return Orders.model_validate(await self.hub.call("POST", path, Poll(attempts=seen)))
 
         while True:
             orders = await persistently(poll)
@@ -118,6 +128,9 @@ class Daemon:
             for ticket, cancel in orders.cancel.items():
                 if ticket in attempts:
                     attempts[ticket].stop(cancel)
+            for ticket, session in orders.sessions:
+                if ticket in attempts:
+                    attempts[ticket].tell(Instruction(session=session))
 
     async def _watch_engine(self) -> None:
         """With the engine down, jobs are better off in the queue."""

@@ -1,6 +1,7 @@
 """The host's `/metrics`, `/healthz` and `/readyz`."""
 
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
@@ -12,6 +13,9 @@ from agent import __version__
 from agent.protocol.devices import Inventory
 from agent.protocol.messages import HostStatus, Result
 from agent.protocol.states import DeviceState
+
+if TYPE_CHECKING:
+    from agent.host.daemon import Daemon
 
 _REGISTRY = CollectorRegistry()
 _JOBS = Counter("fleet_jobs", "Jobs that ended here.", ["result", "cause"], registry=_REGISTRY)
@@ -51,10 +55,8 @@ class _HostCollector(Collector):
         yield states
 
 
-def application(
-    inventory: Inventory, status: Callable[[], HostStatus], registered: Callable[[], bool]
-) -> web.Application:
-    _REGISTRY.register(_HostCollector(inventory, status))
+def application(daemon: "Daemon") -> web.Application:
+    _REGISTRY.register(_HostCollector(daemon.leases.inventory, daemon.status))
 
     async def metrics(_: web.Request) -> web.Response:
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
@@ -64,7 +66,11 @@ def application(
         return web.Response(text="ok\n")
 
     async def readyz(_: web.Request) -> web.Response:
-        problem = status().refusing if registered() else "not registered with the hub yet"
+        problem = (
+            daemon.status().refusing
+            if daemon.registered.is_set()
+            else "not registered with the hub yet"
+        )
         return web.Response(text=f"{problem or 'ok'}\n", status=503 if problem else 200)
 
     app = web.Application()

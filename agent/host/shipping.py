@@ -25,6 +25,7 @@ class Shipper:
         self._spool = spool
         self._offset = 0
         self._grown = asyncio.Event()
+        self._sending = asyncio.Lock()
         self._sealed = asyncio.Event()
 
     def grew(self) -> None:
@@ -36,23 +37,21 @@ class Shipper:
         self._grown.set()
 
     async def run(self) -> None:
-        # The hub has written the attempt off, or the disk was too full for it to begin.
-        with suppress(RefusedError, FileNotFoundError):
-            await self._ship()
-
-    async def _ship(self) -> None:
-        while True:
-            self._grown.clear()
-            sealed = self._sealed.is_set()
-            while batch := self._next_batch():
-                self._offset = await persistently(partial(self._send, batch))
-                if len(batch) < BATCH_BYTES // 2 and not sealed:
-                    self._grown.set()
-                    break
-            if sealed:
-                return
+        while not self._sealed.is_set():
             await self._grown.wait()
             await wait(self._sealed, GATHER_SECONDS)
+            self._grown.clear()
+            await self.flush()
+        await self.flush()
+
+    async def flush(self) -> None:
+        """Send what the spool holds now."""
+        async with self._sending:
+            # The hub has written the attempt off, or the disk was too full for it to begin.
+            with suppress(RefusedError, FileNotFoundError):
+                size = self._spool.stat().st_size
+                while self._offset < size and (batch := self._next_batch()):
+                    self._offset = await persistently(partial(self._send, batch))
 
     def _next_batch(self) -> bytes:
         with self._spool.open("rb") as spool:

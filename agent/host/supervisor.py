@@ -126,6 +126,8 @@ class Supervisor:
             if progress:
                 if progress.phase is Phase.READY:
                     await self._begin(attempt)
+                elif progress.phase is Phase.HALTED:
+                    await shipper.flush()  # whoever sees the halt can read why
                 attempt.progress = progress
                 if progress.phase is Phase.FETCHING:
                     self._leases.release(attempt.record.job)

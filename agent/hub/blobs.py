@@ -1,41 +1,92 @@
 """Snapshots, caches, artifacts and the bulk of logs, in a folder or in S3."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Sequence
-from contextlib import suppress
+import secrets
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
+from typing import Self
 
-from obstore.store import LocalStore, ObjectStore
+from obstore.exceptions import BaseError
+from obstore.store import LocalStore, ObjectStore, from_url
 
-from agent.protocol.errors import UsageError
+from agent.protocol.errors import UnreachableError, UsageError
 
 PART_BYTES = 8 << 20
 
 
 class Blobs:
+    """A missing blob is a FileNotFoundError, and a store that fails is an UnreachableError."""
+
     def __init__(self, store: ObjectStore) -> None:
         self._store = store
 
     @classmethod
-    def in_folder(cls, folder: Path) -> "Blobs":
+    def at(cls, location: str) -> Self:
+        """A folder, or s3://BUCKET/PREFIX with the usual AWS_ variables."""
+        try:
+            if "://" not in location:
+                return cls.in_folder(Path(location).expanduser())
+            # The default timeout covers a whole download, and ours can be gigabytes.
+            return cls(from_url(location, client_options={"timeout": timedelta(hours=6)}))
+        except (OSError, ValueError, BaseError) as error:
+            raise UsageError(f"Cannot use {location} as hub.blobs: {_gist(error)}") from None
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> Self:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return cls(LocalStore(folder, automatic_cleanup=True))
 
     async def put(self, key: str, data: bytes | AsyncIterable[bytes]) -> None:
         """The blob appears whole or not at all."""
-        await self._store.put_async(key, data, chunk_size=PART_BYTES, max_concurrency=2)
+        with _translated():
+            await self._store.put_async(key, data, chunk_size=PART_BYTES, max_concurrency=2)
 
     async def get(self, key: str) -> bytes:
-        return bytes(await (await self._store.get_async(key)).bytes_async())
+        with _translated():
+            return bytes(await (await self._store.get_async(key)).bytes_async())
 
     async def stream(self, key: str) -> AsyncIterator[bytes]:
         """Raises FileNotFoundError here, not at the first chunk."""
-        chunks = (await self._store.get_async(key)).stream(min_chunk_size=1 << 20)
-        return (bytes(chunk) async for chunk in chunks)
 
-    async def delete(self, keys: Sequence[str]) -> None:
+        async def chunks() -> AsyncIterator[bytes]:
+            with _translated():
+                async for chunk in blob.stream(min_chunk_size=1 << 20):
+                    yield bytes(chunk)
+
+        with _translated():
+            blob = await self._store.get_async(key)
+        return chunks()
+
+    async def list(self, prefix: str, before: float = float("inf")) -> list[str]:
+        with _translated():
+            found = await self._store.list(prefix).collect_async()
+        return [blob["path"] for blob in found if blob["last_modified"].timestamp() < before]
+
+    async def delete(self, keys: Iterable[str]) -> None:
         for key in keys:
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError), _translated():
                 await self._store.delete_async(key)
+
+    async def identity(self) -> str:
+        """The same for every hub that sees the same store, by whatever path."""
+        if not await self.list("identity"):
+            await self.put(f"identity/{secrets.token_hex(8)}", b"")
+        with _translated():
+            found = await self._store.list("identity").collect_async()
+        return min(found, key=lambda blob: (blob["last_modified"], blob["path"]))["path"]
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except BaseError as error:
+        raise UnreachableError(f"The hub cannot use its blob store: {_gist(error)}") from error
+
+
+def _gist(error: Exception) -> str:
+    return str(error).partition("\n")[0]
 
 
 async def limited(chunks: AsyncIterable[bytes], limit: int, what: str) -> AsyncIterator[bytes]:

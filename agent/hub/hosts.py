@@ -3,12 +3,14 @@
 import time
 from http import HTTPStatus
 
-from sqlalchemy import insert, select, update
+from sqlalchemy import delete, insert, select, update
 
 from agent.hub import signals
 from agent.hub.rows import Attempt
 from agent.hub.store.database import Record, Transaction
-from agent.hub.store.schema import hosts, jobs
+from agent.hub.store.schema import hosts, jobs, tokens
+from agent.protocol.callers import Role
+from agent.protocol.errors import UsageError
 from agent.protocol.http import RefusedError
 from agent.protocol.messages import HostStatus, Phase, Progress, Registration
 from agent.protocol.states import ON_HOST, JobState
@@ -72,7 +74,7 @@ def _show_progress(tx: Transaction, attempt: Attempt, progress: Progress) -> Non
     tx.execute(
         update(jobs)
         .where(*current, c.state.in_(ON_HOST))
-        .values(state=state, reason=progress.detail or None)
+        .values(state=state, reason=progress.detail or None, halted_until=progress.until)
     )
     tx.signal(signals.of_run(attempt.run))
 
@@ -85,11 +87,28 @@ def arrived(tx: Transaction, name: str, at: float) -> None:
         room_changed(tx, name, online=True, seen_at=at)
 
 
-def left(tx: Transaction, name: str, arrived_at: float) -> None:
-    """A poll was cut off. Unless a later one has come in, the host gets no more jobs."""
-    gone = update(hosts).where(hosts.c.name == name, hosts.c.seen_at == arrived_at)
-    if tx.execute(gone.values(online=False)).rowcount:
+def go_offline(tx: Transaction, name: str, last_seen: float) -> bool:
+    """Unless a later poll has come in, the host gets no more jobs."""
+    gone = update(hosts).where(hosts.c.name == name, hosts.c.seen_at == last_seen)
+    if went := bool(tx.execute(gone.values(online=False)).rowcount):
         room_changed(tx, name)
+    return went
+
+
+def drain(tx: Transaction, name: str, reason: str | None) -> None:
+    tx.lock("dispatch")  # so that no job is on its way there once we have answered
+    find_host(tx, name)
+    room_changed(tx, name, drained=reason)
+
+
+def forget(tx: Transaction, name: str) -> None:
+    tx.lock("dispatch")
+    busy = select(jobs.c.id).where(jobs.c.host == name, jobs.c.state.in_(ON_HOST))
+    if find_host(tx, name).online or tx.execute(busy).first():
+        raise UsageError(f"{name} is online or has jobs. Drain it and stop its daemon first.")
+    tx.execute(delete(hosts).where(hosts.c.name == name))
+    tx.execute(delete(tokens).where(tokens.c.role == Role.HOST, tokens.c.name == name))
+    tx.signal(signals.QUEUE, signals.TOKENS)
 
 
 def forget_presence(tx: Transaction) -> None:

@@ -5,7 +5,7 @@ import json
 import secrets
 import shlex
 import time
-from collections.abc import AsyncIterable, Mapping
+from collections.abc import AsyncIterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -16,24 +16,30 @@ from agent.config import Settings
 from agent.git.mirror import Mirrors
 from agent.git.snapshot import MAX_BYTES as MAX_SNAPSHOT_BYTES
 from agent.hub.blobs import Blobs, limited
-from agent.hub.callers import Caller
 from agent.hub.dry_run import dry_run
 from agent.hub.planning import Planner, has_groups, parsed
 from agent.hub.rows import RunOptions
+from agent.hub.snapshots import snapshot_wanted
 from agent.hub.store.database import Database, Transaction
 from agent.hub.store.schema import runs
 from agent.hub.vault import Vault
+from agent.protocol.callers import Caller
 from agent.protocol.errors import JobError, UsageError
 from agent.protocol.messages import Command, RunRequest
 from agent.workflow.calls import MAX_CALLED_WORKFLOWS, remote_workflow, resolve_call
 from agent.workflow.events import github_context
-from agent.workflow.expressions import Scope, to_text
-from agent.workflow.inputs import check_secrets, choose_event, dispatch_inputs, run_inputs
-from agent.workflow.model import Call, Job, RemoteAction, UsesStep, Workflow
+from agent.workflow.expressions import Scope
+from agent.workflow.inputs import (
+    check_secrets,
+    choose_event,
+    dispatch_inputs,
+    given_inputs,
+    run_inputs,
+)
+from agent.workflow.model import Call, RemoteAction, Workflow
 from agent.workflow.node import RunContext
 from agent.workflow.plan import Plan
 from agent.workflow.reader import decode
-from agent.workflow.template import MappingTemplate
 
 log = structlog.get_logger()
 
@@ -85,7 +91,8 @@ class Intake:
         if request.dry_run:
             profiles = self._planner.profiles
             return answer | {"preview": await self._db.read(dry_run, context, workflows, profiles)}
-        if not request.snapshot and (wanted := _snapshot_wanted(workflows)):
+        repository = context.github["repository"]
+        if not request.snapshot and (wanted := snapshot_wanted(workflows.values(), repository)):
             await asyncio.to_thread(Plan.start, context, workflows)  # fail before the upload
             return {"missing": {"files": {}, "snapshot": wanted}}
         return answer | await self._db.write(
@@ -125,7 +132,8 @@ class Intake:
         self, tx: Transaction, request: RunRequest, closure: Closure, caller: Caller, event: str
     ) -> Json:
         options = RunOptions(
-            snapshot=request.snapshot,
+            priority=request.priority,
+            reruns=request.reruns,
             halt=request.halt,
             debug=request.debug,
             is_command=request.command is not None,
@@ -141,6 +149,7 @@ class Intake:
             "sources": closure.sources,
             "options": options.model_dump(mode="json"),
             "secrets": self._vault.seal(request.secrets),
+            "snapshot": request.snapshot,
             "created_at": time.time(),
         }
         run = tx.execute(insert(runs).returning(runs.c.id), row).scalar_one()
@@ -167,10 +176,7 @@ def _context(request: RunRequest, workflow: Workflow, caller: Caller, run: int) 
         run_number=run,
         actor=caller.name,
     )
-    given = (
-        {**github["event"].get("inputs", {}), **request.inputs} if event.inputs else request.inputs
-    )
-    texts = {name: to_text(value) for name, value in given.items()}
+    texts = given_inputs(event, github["event"], request.inputs)
     inputs = run_inputs(workflow, event, texts, Scope({"github": github, "vars": {**request.vars}}))
     if event.name == "workflow_dispatch":
         github["event"]["inputs"] = dispatch_inputs(inputs)
@@ -198,26 +204,3 @@ def _command_workflow(command: Command) -> str:
         ],
     }
     return json.dumps({"name": "exec", "on": "push", "jobs": {"exec": job}}, ensure_ascii=False)
-
-
-def _snapshot_wanted(workflows: Mapping[str, Workflow]) -> Json | None:
-    """Enough for every checkout in the run. Any remote action may hold one."""
-    steps = [
-        step
-        for workflow in workflows.values()
-        for job in workflow.jobs.values()
-        if isinstance(job, Job)
-        for step in job.steps
-        if isinstance(step, UsesStep) and isinstance(step.uses, RemoteAction)
-    ]
-    if not steps:
-        return None
-    depths, submodules = [1], False
-    for step in steps:
-        if str(step.uses).lower().startswith("actions/checkout@") and step.inputs:
-            pairs = step.inputs.pairs if isinstance(step.inputs, MappingTemplate) else ()
-            given = {key.source.lower(): value.source for key, value in pairs}
-            depth = given.get("fetch-depth", "1")
-            depths.append(int(depth) if depth.isdecimal() else 0)
-            submodules |= given.get("submodules", "false").lower() != "false"
-    return {"depth": min(depths) and max(depths), "submodules": submodules}

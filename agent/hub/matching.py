@@ -24,10 +24,12 @@ class Wants(NamedTuple):
     labels: tuple[str, ...]
     image: str | None
     from_operator: bool
+    avoid: tuple[str, ...] = ()  # hosts that an earlier attempt failed on
 
     @classmethod
     def from_json(cls, stored: Sequence[Any]) -> Self:
-        return cls(tuple(stored[0]), *stored[1:])
+        labels, image, from_operator, avoid = stored
+        return cls(tuple(labels), image, from_operator, tuple(avoid))
 
     @property
     def demand(self) -> str:
@@ -114,6 +116,8 @@ class Host:
     fits: dict[Wants, Fit | str] = field(default_factory=dict)  # a cache
 
     def fit(self, wants: Wants, profiles: Profiles) -> Fit | str:
+        if self.name in wants.avoid:
+            return "an earlier attempt failed."
         if wants not in self.fits:
             self.fits[wants] = fit(wants, self.registration, profiles)
         return self.fits[wants]

@@ -12,13 +12,13 @@ from pydantic import TypeAdapter
 from sqlalchemy import bindparam, insert, select, update
 
 from agent.hub import signals
-from agent.hub.callers import Caller, Role
 from agent.hub.hosts import room_changed
-from agent.hub.matching import Profiles, Wants, refusal
+from agent.hub.matching import Profiles, Wants, profiles_in, refusal
 from agent.hub.rows import RunOptions, Target, find_job
 from agent.hub.store.database import Record, Transaction
 from agent.hub.store.schema import jobs, runs
 from agent.hub.vault import Vault
+from agent.protocol.callers import Caller, Role
 from agent.protocol.http import RefusedError
 from agent.protocol.messages import Assignment, Resources, Result
 from agent.protocol.states import ON_HOST, Cause, JobState
@@ -28,6 +28,9 @@ from agent.workflow.parse import parse_workflow
 from agent.workflow.plan import Plan
 
 parsed = lru_cache(maxsize=128)(parse_workflow)
+
+# A point of priority is worth this much waiting, so a job of any priority ages to the front.
+AGEING_SECONDS = 60
 
 _NODE = TypeAdapter(Node)
 # These are columns, which the dispatcher and the hosts' reports change as well.
@@ -60,7 +63,8 @@ class Planner:
         with self._changing(tx, job.run) as plan:
             if not plan.nodes[job.number].state.is_final:
                 details = result.model_dump(mode="json", exclude={"state", "cause", "reason"})
-                tx.execute(update(jobs).where(jobs.c.id == job.id).values(result=details))
+                values = {"result": details, "touched": bool(result.touched_by)}
+                tx.execute(update(jobs).where(jobs.c.id == job.id), values)
                 plan.finish(job.number, result.state, result.reason, result.cause, result.outputs)
 
     def cancel(self, tx: Transaction, target: Target, caller: Caller) -> str:
@@ -87,9 +91,11 @@ class Planner:
             contexts=run.plan.contexts(job.number),
             secrets=run.plan.secrets(job.number, vault.open(run.row.secrets)),
             resources=resources,
+            log_start=job.log_start,
+            snapshot=run.row.snapshot,
             timeout_minutes=node.timeout_minutes,
             halt=[*options.halt, *(profile.halt if profile else ())],
-            **options.model_dump(include={"snapshot", "debug", "is_command", "from_operator"}),
+            **options.model_dump(include={"debug", "is_command", "from_operator"}),
         )
 
     @contextmanager
@@ -136,7 +142,7 @@ class Planner:
                 plan.finish(node.number, JobState.FAILED, why, Cause.NO_HOST)
             plan.advance()
         groups = {_group_key(run, node) for node in plan.changed if node.group}
-        _store(tx, run)
+        _store(tx, run, self.profiles)
         return groups
 
     def _refusal(self, run: OpenRun, node: Node) -> str | None:
@@ -190,12 +196,12 @@ def _members(tx: Transaction, group: str) -> list[Record]:
     return list(tx.execute(query.order_by(jobs.c.queued_at, jobs.c.run, jobs.c.number)))
 
 
-def _store(tx: Transaction, run: OpenRun) -> None:
+def _store(tx: Transaction, run: OpenRun, profiles: Profiles) -> None:
     now, id, new = time.time(), run.row.id, []
     parents = {node.parent for node in run.plan.nodes.values()}
     for node in sorted(run.plan.changed, key=lambda node: node.number):
         before, host = run.stored.get(node.number, (None, None))
-        values = _columns(run, node, before, now)
+        values = _columns(run, node, before, now, profiles)
         values["listed"] = bool(node.key) and node.number not in parents
         if before is None:
             new.append(_UNSET | values | {"id": f"{id}.{node.number}", "run": id})
@@ -213,14 +219,18 @@ def _store(tx: Transaction, run: OpenRun) -> None:
         tx.execute(insert(jobs), new)
     if (root := run.plan.nodes[0]) in run.plan.changed and root.state.is_final:
         tx.execute(update(runs).where(runs.c.id == id).values(secrets=None, finished_at=now))
+        if run.row.snapshot:
+            tx.signal(signals.SNAPSHOTS)
     run.plan.changed.clear()
     tx.signal(signals.of_run(id))
 
 
-_UNSET = dict.fromkeys(("demand", "wants", "rank", "queued_at", "finished_at"))
+_UNSET = dict.fromkeys(("demand", "wants", "rank", "queued_at", "halted_until", "finished_at"))
 
 
-def _columns(run: OpenRun, node: Node, before: JobState | None, now: float) -> dict[str, Any]:
+def _columns(
+    run: OpenRun, node: Node, before: JobState | None, now: float, profiles: Profiles
+) -> dict[str, Any]:
     in_group = node.holds_group or node.awaits_group
     values: dict[str, Any] = {
         **{name: getattr(node, name) for name in ("number", "name", "holds_group", *_IN_COLUMNS)},
@@ -228,11 +238,13 @@ def _columns(run: OpenRun, node: Node, before: JobState | None, now: float) -> d
         "concurrency_group": _group_key(run, node) if in_group else None,
     }
     if node.state.is_final:
-        return values | {"demand": None, "finished_at": now}
+        return values | {"demand": None, "halted_until": None, "finished_at": now}
     if node.awaits_group:
         return values | {"queued_at": now}
     if node.state is JobState.QUEUED and before is not JobState.QUEUED:
         options = RunOptions(**run.row.options)
         wants = Wants(tuple(node.labels), node.image, options.from_operator)
-        return values | {"demand": wants.demand, "wants": wants, "rank": now, "queued_at": now}
+        own = profiles_in(node.labels, profiles).values()
+        rank = now - AGEING_SECONDS * (options.priority + sum(profile.priority for profile in own))
+        return values | {"demand": wants.demand, "wants": wants, "rank": rank, "queued_at": now}
     return values

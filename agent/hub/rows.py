@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from http import HTTPStatus
 from typing import NamedTuple, Self
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, select
 
 from agent.hub.store.database import Record, Transaction
 from agent.hub.store.schema import jobs
@@ -17,12 +17,13 @@ from agent.protocol.states import ON_HOST
 class RunOptions(Message):
     """A run's `options` column."""
 
-    snapshot: str | None = None
     halt: Sequence[HaltWhen] = ()
     debug: bool = False
     is_command: bool = False
     from_operator: bool = False
     has_groups: bool = False
+    priority: int = 0
+    reruns: int = 0
 
 
 class Target(NamedTuple):
@@ -44,6 +45,10 @@ class Target(NamedTuple):
     def id(self) -> str:
         return f"{self.run}.{self.number}"
 
+    @property
+    def rows(self) -> ColumnElement[bool]:
+        return jobs.c.id == self.id if self.number else jobs.c.run == self.run
+
     def missing(self) -> RefusedError:
         what = f"job {self.id}" if self.number else f"run {self.run}"
         return RefusedError(HTTPStatus.NOT_FOUND, f"There is no {what}; see `agent jobs`.")
@@ -57,7 +62,9 @@ class Attempt(NamedTuple):
     @classmethod
     def parse(cls, ticket: str, host: str | None) -> Self:
         job, _, number = ticket.partition("-")
-        return cls(Target.parse(job), int(number) if number.isdecimal() else 0, host)
+        return cls(
+            Target.parse(job), int(number) if re.fullmatch("[0-9]{1,9}", number) else 0, host
+        )
 
     @property
     def run(self) -> int:

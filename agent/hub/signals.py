@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 QUEUE = "queue"  # a job was queued, or a host's room changed
+TOKENS = "tokens"  # one was revoked
+SNAPSHOTS = "snapshots"  # a run that had one has ended
 WAITS = "waits"  # the reasons why jobs wait changed
 
 

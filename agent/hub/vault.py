@@ -1,5 +1,6 @@
 """Keeps a run's secrets encrypted while they are in the database."""
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -19,16 +20,24 @@ class Vault:
                     os.open(key_file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb"
                 ) as f:
                     f.write(Fernet.generate_key())
-            self._cipher = Fernet(key_file.read_bytes().strip())
+            key = key_file.read_bytes().strip()
+            self._cipher = Fernet(key)
         except (OSError, ValueError) as error:
             raise UsageError(f"Cannot use {key_file} as the hub's key: {error}") from None
+        self.fingerprint = hashlib.sha256(key).hexdigest()
+
+    def encrypt(self, data: bytes) -> bytes:
+        return self._cipher.encrypt(data)
+
+    def decrypt(self, sealed: bytes) -> bytes:
+        return self._cipher.decrypt(sealed)
 
     def seal(self, secrets: Mapping[str, str]) -> bytes | None:
-        return self._cipher.encrypt(json.dumps(secrets).encode()) if secrets else None
+        return self.encrypt(json.dumps(secrets).encode()) if secrets else None
 
     def open(self, sealed: bytes | None) -> dict[str, str]:
         try:
-            return dict(json.loads(self._cipher.decrypt(sealed))) if sealed else {}
+            return dict(json.loads(self.decrypt(sealed))) if sealed else {}
         except InvalidToken:
             raise UsageError(
                 f"the run's secrets were not sealed with {self._key_file}. "

@@ -9,6 +9,7 @@ from agent.hub.rows import Target, find_job
 from agent.hub.store.database import Record, Transaction
 from agent.hub.store.schema import hosts, jobs, runs, waits
 from agent.protocol.states import ON_HOST, UNFINISHED, JobState
+from agent.protocol.views import host_view
 
 Json = dict[str, Any]
 
@@ -17,7 +18,7 @@ MAX_WAITING_SHOWN = 200
 _JOBS = (
     select(
         *jobs.c["id", "run", "name", "state", "host", "cause", "attempt", "log_size"],
-        *jobs.c["queued_at", "started_at", "finished_at"],
+        *jobs.c["queued_at", "started_at", "halted_until", "finished_at", "touched"],
         func.coalesce(waits.c.reason, jobs.c.reason).label("reason"),
         *runs.c["repository", "submitter"],
         runs.c.name.label("workflow"),
@@ -32,29 +33,35 @@ def _job(row: Record) -> Json:
     return row._asdict() | {"run": str(row.run)}
 
 
-def _within(target: Target) -> ColumnElement[bool]:
-    return jobs.c.id == target.id if target.number else jobs.c.run == target.run
-
-
 def recent_jobs(tx: Transaction, limit: int, target: Target | None) -> list[Json]:
-    query = _JOBS.where(_within(target)) if target else _JOBS
+    query = _JOBS.where(target.rows) if target else _JOBS
     return [_job(row) for row in tx.execute(query.order_by(*_NEWEST_FIRST).limit(limit))][::-1]
 
 
 def progress(tx: Transaction, target: Target) -> tuple[bool, list[Json]]:
     """Whether the run or job has ended, and its jobs."""
     ended = JobState(find_job(tx, target).state).is_final
-    rows = tx.execute(_JOBS.where(_within(target)).order_by(jobs.c.number))
+    rows = tx.execute(_JOBS.where(target.rows).order_by(jobs.c.number))
     return ended, [_job(row) for row in rows]
 
 
 def outcome(tx: Transaction, target: Target) -> Json:
     """How a run or job stands, with all that its jobs reported."""
-    whole = find_job(tx, target)
-    rows = tx.execute(
-        _JOBS.add_columns(jobs.c.result).where(_within(target)).order_by(jobs.c.number)
-    )
-    return {"state": whole.state, "reason": whole.reason, "jobs": [_job(row) for row in rows]}
+    whole, place = find_job(tx, target), _places_in_graph(tx, target.run)
+    rows = tx.execute(_JOBS.add_columns(jobs.c.result).where(target.rows))
+    ordered = sorted(rows, key=lambda row: place[row.id])
+    return {"state": whole.state, "reason": whole.reason, "jobs": [_job(row) for row in ordered]}
+
+
+def _places_in_graph(tx: Transaction, run: int) -> dict[str, tuple[int, ...]]:
+    """Sort keys that keep a matrix's legs together, and put a call's jobs where the call is."""
+    places: dict[str, tuple[int, ...]] = {}
+    first_legs: dict[tuple[int, str], int] = {}
+    query = select(jobs.c.number, jobs.c.node).where(jobs.c.run == run).order_by(jobs.c.number)
+    for number, node in tx.execute(query):
+        first = first_legs.setdefault((node["parent"], node["key"]), number)
+        places[f"{run}.{number}"] = (*places.get(f"{run}.{node['parent']}", ()), first, number)
+    return places
 
 
 def host_status(tx: Transaction, name: str) -> Json:
@@ -78,20 +85,10 @@ def _active_jobs(tx: Transaction, *on_host: ColumnElement[bool]) -> Json:
 
 
 def _host(row: Record) -> Json:
-    registration = row.registration
-    inventory = dict(registration["inventory"])
-    devices = inventory.pop("devices")
     closed = closed_because(row)
-    state = "offline" if not row.online else "drained" if row.drained else "ready"
-    about = {
-        "name": row.name,
-        "state": "unready" if closed and state == "ready" else state,
-        "reason": closed,
-        "seen_at": row.seen_at,
-        **{key: registration[key] for key in ("version", "labels", "max_jobs")},
-    }
-    statuses = row.status["devices"]
-    return {"host": about | inventory, "devices": [d | statuses.get(d["id"], {}) for d in devices]}
+    states = {"offline": not row.online, "drained": row.drained, "unready": closed, "ready": True}
+    state = next(state for state, holds in states.items() if holds)
+    return host_view(row.name, state, closed, row.registration, row.status)
 
 
 def is_idle(tx: Transaction) -> bool:

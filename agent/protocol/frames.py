@@ -20,6 +20,7 @@ class Kind(IntEnum):
     WARNING = 4
     ERROR = 5
     GROUP = 6  # the title of a `::group::`
+    HALT = 7  # the job has halted; why, and how to connect
 
     # Never stored: the hub adds these when it streams the logs of a run.
     JOB = 100  # a job as JSON; the frames that follow are from its log

@@ -9,11 +9,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from agent.protocol.callers import Role
 from agent.protocol.devices import Inventory, Passthrough
 from agent.protocol.grants import Grants
 from agent.protocol.states import Cause, DeviceState, JobState
 
 HaltWhen = Literal["start", "failure"]
+Action = Literal["halt", "continue", "retry", "extend", "cancel"]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$")]
 
 
@@ -50,11 +52,41 @@ class RunRequest(Message):
     halt: list[HaltWhen] = []
     debug: bool = False
     dry_run: bool = False
+    priority: int = Field(0, ge=-100, le=100)
+    reruns: int = Field(0, ge=0, le=10)
 
 
 class Follow(Message):
     offsets: dict[str, int] = {}  # how much of each job's log the client has
     follow: bool = False
+
+
+class SessionRequest(Message):
+    """An `action`; or else a process, which without `argv` is a shell."""
+
+    action: Action | None = None
+    minutes: float | None = Field(None, gt=0, lt=1e6)  # to extend by
+    purpose: Literal["shell", "command", "copy", "forward", "control"] = "control"
+    argv: list[str] | None = None
+    size: tuple[int, int] | None = None  # rows and columns, for a terminal
+    term: str = "xterm"
+    if_halted: bool = False
+
+
+class TokenRequest(Message):
+    name: Annotated[str, Field(pattern=r"^[\w@.-]{0,100}$")] = ""
+    role: Role
+    seconds: float | None = Field(default=None, gt=0, lt=1e10)
+    uses: int = Field(default=1, ge=1, le=100_000)  # of a join token
+
+
+class Join(Message):
+    name: Name
+
+
+class Drain(Message):
+    host: str | None = None  # by default, the caller's own
+    reason: str | None = Field(default=None, min_length=1, max_length=500)  # None undrains
 
 
 # From a daemon to the hub
@@ -72,6 +104,7 @@ class Phase(StrEnum):
 class Progress(Message):
     phase: Phase = Phase.WORKING
     detail: str = ""  # for people
+    until: float | None = None  # when a halt ends by itself
 
 
 class DeviceStatus(Message):
@@ -119,6 +152,7 @@ class Result(Message):
     outputs: dict[str, str] = {}
     annotations: list[Annotation] = []
     summary: str = ""
+    touched_by: list[str] = []  # who connected to it, or retried a step
 
     @classmethod
     def failure(cls, cause: Cause, reason: str) -> Self:
@@ -158,6 +192,7 @@ class Assignment(Message):
     secrets: dict[str, str] = Field(repr=False)
     resources: Resources
     timeout_minutes: float
+    log_start: int = 0  # the size of the job's log before this attempt
     snapshot: str | None = None
     halt: list[HaltWhen] = []
     debug: bool = False
@@ -180,9 +215,16 @@ class Cancel(Message):
     cause: Cause = Cause.CANCELLED
 
 
+class Session(Message):
+    id: str
+    user: str
+    request: SessionRequest
+
+
 class Orders(Message):
     start: list[Assignment] = []
     cancel: dict[str, Cancel] = {}  # by ticket
+    sessions: list[tuple[str, Session]] = []  # each with its ticket
 
 
 # From a daemon to a worker
@@ -197,3 +239,4 @@ class Instruction(Message):
     assignment: Assignment | None = None
     lease: Lease | None = None
     cancel: Cancel | None = None
+    session: Session | None = None

@@ -10,6 +10,7 @@ from agent.protocol.errors import UsageError
 SYSTEM_CONFIG = Path("/etc/fleet-agent/config.toml")
 SYSTEM_STATE = Path("/var/lib/fleet-agent")
 SOCKET = "agent.sock"
+TOKEN = "token"
 DATABASE = "hub.db"
 
 
@@ -19,12 +20,15 @@ def default_state_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "fleet-agent"
 
 
+def user_config() -> Path:
+    home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    return home / "fleet-agent/config.toml"
+
+
 def find_config(given: Path | None) -> Path | None:
     if named := given or os.environ.get("FLEET_CONFIG"):
         return Path(named)
-    home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    candidates = (home / "fleet-agent/config.toml", SYSTEM_CONFIG)
-    return next((file for file in candidates if os.access(file, os.R_OK)), None)
+    return next((file for file in (user_config(), SYSTEM_CONFIG) if os.access(file, os.R_OK)), None)
 
 
 def read_config(file: Path | None) -> dict[str, object]:

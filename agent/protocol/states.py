@@ -38,13 +38,19 @@ class Cause(StrEnum):
     WORKFLOW = "workflow"
     TIMEOUT = "timeout"
     OUT_OF_MEMORY = "out_of_memory"
+    SILENCE = "no_output"
     CANCELLED = "cancelled"
     NO_HOST = "no_host"
+    DEVICE_FAULT = "device_fault"
     IMAGE_PULL = "image_pull"
     DISK = "disk"
     ENGINE = "engine"
     WORKER = "worker"
     HOST_LOST = "host_lost"
+
+
+# Not the job's doing, so it may be tried again.
+INFRASTRUCTURE = (Cause.DEVICE_FAULT, Cause.IMAGE_PULL, Cause.DISK, Cause.HOST_LOST)
 
 
 class DeviceState(StrEnum):

@@ -8,7 +8,7 @@ import asyncio
 import socket
 from contextlib import suppress
 
-from agent.protocol.messages import Instruction, Phase, Progress
+from agent.protocol.messages import Instruction, Progress
 
 MAX_LINE_BYTES = 64 << 20
 
@@ -22,8 +22,8 @@ class Control:
     async def listen(self, listener: socket.socket) -> asyncio.Server:
         return await asyncio.start_unix_server(self._serve, sock=listener, limit=MAX_LINE_BYTES)
 
-    def report(self, phase: Phase, detail: str = "") -> None:
-        self._progress = Progress(phase=phase, detail=detail)
+    def report(self, progress: Progress) -> None:
+        self._progress = progress
         self._send_progress()
 
     def spool_grew(self) -> None:

@@ -24,7 +24,7 @@ class Deadlines:
         self.interruption: Interruption | None = None
         self.forced = False  # not even `if: always()` steps may run
         self._clocks: set[asyncio.Timeout] = set()
-        self._work: asyncio.Timeout | None = None
+        self._work: set[asyncio.Timeout] = set()
 
     def interrupt(self, cause: Cause, reason: str, force: bool = False) -> None:
         """Safe to repeat: only the first request, and the first forced one, do anything."""
@@ -36,22 +36,24 @@ class Deadlines:
                 WIND_DOWN_SECONDS, self.interrupt, cause, reason, True
             )
         self.forced = force
-        if self._work and not self._work.expired():
-            self._work.reschedule(0)
+        for work in self._work:
+            if not work.expired():
+                work.reschedule(0)
 
     @asynccontextmanager
     async def interruptible(self) -> AsyncIterator[None]:
-        """Raises `Interruption` if one arrives in the block. These blocks do not nest."""
+        """Raises `Interruption` if one arrives in the block."""
+        work = asyncio.timeout(0 if self.forced else None)
         try:
-            async with asyncio.timeout(0 if self.forced else None) as work:
-                self._work = work
+            async with work:
+                self._work.add(work)
                 yield
         except TimeoutError:
             if work.expired() and self.interruption:
                 raise self.interruption from None
             raise
         finally:
-            self._work = None
+            self._work.discard(work)
 
     @asynccontextmanager
     async def limit(self, minutes: float | None, what: str) -> AsyncIterator[None]:

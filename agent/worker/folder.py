@@ -99,6 +99,11 @@ class JobFolder:
                 raise JobError(f"{path} holds {size:,} bytes, and the limit is {limit:,}.")
             return file.read(size)
 
+    def has(self, path: str) -> bool:
+        if (handle := self.locate(path)) is not None:
+            os.close(handle)
+        return handle is not None
+
     def open(self, path: str) -> BinaryIO | None:
         if (handle := self.locate(path)) is None:
             return None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from agent.protocol.errors import JobError
 from agent.protocol.messages import Annotation
 from agent.worker.containers import JobContainers
+from agent.worker.debug.halts import Halts
 from agent.worker.site import Site
 from agent.workflow.expressions import Scope
 from agent.workflow.model import Action, Composite
@@ -24,11 +25,15 @@ class Effects:
     summary: str = ""
     refusal: JobError | None = None  # a bad workflow command fails the step once it has ended
 
+    def clear(self) -> None:
+        vars(self).update(vars(Effects()))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Invocation:
     site: Site
     containers: JobContainers
+    halts: Halts
     scope: Scope
     env: Mapping[str, str]  # all that the step's processes get on top of the image's variables
     inputs: Mapping[str, str]  # by lower-case name, with the action's defaults

@@ -6,11 +6,13 @@ import json
 import traceback
 
 from agent.protocol.errors import AgentError, JobError
-from agent.protocol.messages import Lease, Phase, Result
+from agent.protocol.messages import Lease, Phase, Progress, Result
 from agent.protocol.states import Cause, JobState
 from agent.worker.actions.loader import Actions
 from agent.worker.containers import JobContainers
 from agent.worker.deadlines import Deadlines, Interruption
+from agent.worker.debug.halts import Halts
+from agent.worker.debug.sessions import Sessions
 from agent.worker.ledger import Ledger
 from agent.worker.process import ExitError
 from agent.worker.site import Site
@@ -23,6 +25,9 @@ from agent.workflow.parse import parse_workflow
 PATIENCE_SECONDS = 0.5
 MAX_OUTPUT_BYTES = 1 << 20
 MAX_REASON_CHARACTERS = 1000
+_FETCHING = Progress(phase=Phase.FETCHING, detail="fetching its images and actions")
+_READY = Progress(phase=Phase.READY, detail="waiting for its devices")
+_CUT_SHORT = (Cause.CANCELLED, Cause.TIMEOUT, Cause.HOST_LOST)
 
 
 class JobRun:
@@ -31,6 +36,8 @@ class JobRun:
         self._site = site
         self._ledger = Ledger(site, self.deadlines)
         self._containers = JobContainers(site)
+        self._halts = Halts(site, self.deadlines)
+        self.sessions = Sessions(site, self._containers, self._halts)
         self._lease: asyncio.Future[Lease] = asyncio.Future()
         self._outputs: dict[str, str] = {}
 
@@ -48,6 +55,7 @@ class JobRun:
         except Exception as error:
             failure = _as_job_error(error)
         timer.cancel()
+        await self.sessions.close()
         if failure and not isinstance(failure, StepFailure):
             self._site.log.error(str(failure))
         await self._containers.remove(gently=failure is not None and failure.cause in _CUT_SHORT)
@@ -70,23 +78,28 @@ class JobRun:
         site.folder.create_step_file(EVENT_FILE, event.encode())
         actions = Actions(site, self._containers)
         async with self.deadlines.interruptible():
-            slow = asyncio.get_running_loop().call_later(
-                PATIENCE_SECONDS, site.report, Phase.FETCHING, "fetching its images and actions"
-            )
+            slow = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, site.report, _FETCHING)
             try:
                 await self._containers.prepare(job, ledger.scope(ledger.top))
                 await actions.prepare(job.steps)
             finally:
                 slow.cancel()
-            site.report(Phase.READY, "waiting for its devices")
+            site.report(_READY)
             lease = await asyncio.shield(self._lease)
-            site.report(Phase.WORKING, "")
+            site.report(Progress())
             ledger.job |= await self._containers.start(lease)
 
         steps = StepRunner(
-            site, self._containers, actions, ledger, self.deadlines, _defaults(workflow, job)
+            site,
+            self._containers,
+            actions,
+            ledger,
+            self.deadlines,
+            self._halts,
+            _defaults(workflow, job),
         )
         await steps.run(job.steps)
+        await self._halts.if_wanted()
         self._collect_outputs(job)
 
     def _collect_outputs(self, job: Job) -> None:
@@ -105,8 +118,11 @@ class JobRun:
             )
 
     def _result(self, failure: JobError | None) -> Result:
+        people = list(self._halts.touched_by)
         result = Result(
             state=JobState.SUCCEEDED,
+            reason=f"passed after {', '.join(people)} touched it" if people else None,
+            touched_by=people,
             outputs=self._outputs,
             annotations=self._ledger.annotations,
             summary=self._ledger.summary,
@@ -123,9 +139,6 @@ class JobRun:
                 "exit_status": error.status if isinstance(error, ExitError) else None,
             }
         )
-
-
-_CUT_SHORT = (Cause.CANCELLED, Cause.TIMEOUT, Cause.HOST_LOST)
 
 
 def _defaults(workflow: Workflow, job: Job) -> Defaults:

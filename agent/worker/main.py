@@ -65,5 +65,7 @@ async def _obey(control: Control, job: JobRun) -> None:
             continue
         if instruction.lease:
             job.grant(instruction.lease)
+        if instruction.session:
+            job.sessions.open(instruction.session)
         if cancel := instruction.cancel:
             job.deadlines.interrupt(cancel.cause, cancel.reason, force=cancel.count > 1)

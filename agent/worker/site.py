@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from agent.config import Settings
 from agent.containers.engine import Engine
-from agent.protocol.messages import Assignment, Phase
+from agent.protocol.messages import Assignment, Progress
 from agent.uplink import Uplink
 from agent.worker.folder import WORK, JobFolder
 from agent.worker.spool import Spool
@@ -19,7 +19,7 @@ class Site:
     log: Spool
     engine: Engine
     hub: Uplink
-    report: Callable[[Phase, str], None]
+    report: Callable[[Progress], None]
 
     @property
     def workspace(self) -> str:

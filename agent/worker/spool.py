@@ -21,7 +21,7 @@ class Spool:
         self.failure: OSError | None = None
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         self._limit = limit
-        self._size = os.fstat(self._fd).st_size
+        self.size = os.fstat(self._fd).st_size
         self._capped = False
         self._noted: set[str] = set()
         self._grown = grown
@@ -30,18 +30,18 @@ class Spool:
         """What a step printed, once it has been through one of the masker's streams."""
         if not masked or self._capped:
             return
-        if self._size + len(masked) <= self._limit:
+        if self.size + len(masked) <= self._limit:
             self._append(Kind.OUTPUT, masked)
             return
         self._capped = True
-        self._append(Kind.OUTPUT, masked[: max(0, self._limit - self._size)])
+        self._append(Kind.OUTPUT, masked[: max(0, self._limit - self.size)])
         self.warning(
             f"The log has reached its limit of {self._limit:,} bytes (jobs.max_log_size). "
             "The job goes on, and the rest of its output is dropped."
         )
 
     def say(self, kind: Kind, text: str) -> None:
-        if self._size <= self._limit + RESERVE_BYTES:
+        if self.size <= self._limit + RESERVE_BYTES:
             self._append(kind, self.masker.mask(text.encode(errors="replace"))[:MAX_MESSAGE_BYTES])
 
     def note(self, text: str) -> None:
@@ -68,10 +68,10 @@ class Spool:
             while written < len(frame):
                 written += os.write(self._fd, frame[written:])
         except OSError as error:
-            os.ftruncate(self._fd, self._size)  # half a frame would garble all that follows
+            os.ftruncate(self._fd, self.size)  # half a frame would garble all that follows
             self.failure = error
             return
-        self._size += len(frame)
+        self.size += len(frame)
         self._grown()
 
     def close(self) -> None:

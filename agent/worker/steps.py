@@ -3,8 +3,9 @@
 import posixpath
 import secrets
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 
 from agent.protocol.errors import AgentError, JobError
@@ -13,9 +14,10 @@ from agent.protocol.states import Cause
 from agent.worker.actions.loader import Actions
 from agent.worker.containers import JobContainers
 from agent.worker.deadlines import Deadlines, Interruption
+from agent.worker.debug.halts import Halts, Scene, Script
 from agent.worker.invocation import Effects, Handler, Hook, Invocation, Stage
 from agent.worker.ledger import Block, Ledger
-from agent.worker.process import execute
+from agent.worker.process import execute, step_files
 from agent.worker.shells import default_shell, named_shell
 from agent.worker.site import Site
 from agent.workflow.expressions import Scope, Value
@@ -44,6 +46,7 @@ class Turn:
     scope: Scope
     tolerant: bool
     effects: Effects
+    script: Script | None = None
 
 
 Body = Callable[[Turn], Awaitable[None]]
@@ -57,6 +60,7 @@ class StepRunner:
         actions: Actions,
         ledger: Ledger,
         deadlines: Deadlines,
+        halts: Halts,
         defaults: Defaults,
     ) -> None:
         self._site = site
@@ -64,6 +68,7 @@ class StepRunner:
         self._actions = actions
         self._ledger = ledger
         self._deadlines = deadlines
+        self._halts = halts
         self._defaults = defaults
         self._states: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
         self._posts: dict[tuple[str, ...], tuple[UsesStep, Block, Handler, Hook]] = {}
@@ -113,26 +118,67 @@ class StepRunner:
             if self._deadlines.forced or not condition.flag(scope):
                 return {"outcome": "skipped", "conclusion": "skipped", "outputs": {}}
             title = prefix + step.name.text(scope) if step.name else title
-            self._site.log.say(Kind.STEP, "  " * len(block.path) + title)
-            minutes = step.timeout_minutes.number(scope) if step.timeout_minutes else None
-            async with self._deadlines.limit(minutes, "it"):
-                await body(turn)
+            if isinstance(step, RunStep):
+                turn = replace(turn, script=(script := self._write_script(step, turn)))
+                title = title if step.name else _title_of(self._site.log.masked(script.text))
+            await self._try(turn, title, body)
             outcome = conclusion = "success"
         except Interruption as interruption:
             judge.failure = judge.failure or interruption
             outcome = conclusion = "cancelled"
         except AgentError as error:
-            if not isinstance(error, StepFailure):
-                error = StepFailure(title, error)
-                self._site.log.error(str(error))
+            failure = self._logged(title, error)
             outcome, conclusion = "failure", "success" if turn and turn.tolerant else "failure"
             if conclusion == "failure":
-                judge.failure = judge.failure or error
+                judge.failure = judge.failure or failure
         outputs: dict[str, Value] = {}
         if turn:
             self._ledger.apply(turn.effects)
             outputs |= turn.effects.outputs
         return {"outcome": outcome, "conclusion": conclusion, "outputs": outputs}
+
+    async def _try(self, turn: Turn, title: str, body: Body) -> None:
+        """Run a step, and again for as long as a person asks to retry it."""
+        await self._halts.before(self._scene(turn, title))
+        limit = turn.step.timeout_minutes
+        while True:
+            self._site.log.say(Kind.STEP, "  " * len(turn.block.path) + title)
+            try:
+                async with self._deadlines.limit(limit.number(turn.scope) if limit else None, "it"):
+                    return await body(turn)
+            except (Interruption, StepFailure):
+                raise  # a step within this one has had its halt
+            except AgentError as error:
+                failure = self._logged(title, error)
+            excused = turn.tolerant or turn.block.tolerant
+            if excused or not await self._halts.after_failure(self._scene(turn, title)):
+                raise failure
+            turn.effects.clear()
+
+    def _logged(self, title: str, error: AgentError) -> StepFailure:
+        if not isinstance(error, StepFailure):
+            error = StepFailure(title, error)
+            self._site.log.error(str(error))
+        return error
+
+    def _scene(self, turn: Turn, title: str) -> Scene:
+        step = self._invocation(turn, {})
+
+        @contextmanager
+        def files() -> Iterator[Mapping[str, str]]:
+            """What a person writes to GITHUB_ENV and GITHUB_PATH reaches the steps that follow."""
+            effects = Effects()
+            try:
+                with step_files(replace(step, effects=effects)) as paths:
+                    yield paths
+            except Interruption:
+                raise
+            except JobError as error:
+                self._site.log.warning(str(error))
+            self._ledger.apply(effects)
+
+        cwd = turn.script.cwd if turn.script else self._site.workspace
+        return Scene(title, step.env, cwd, turn.script, files)
 
     def _turn(self, step: Step, block: Block) -> Turn:
         scope = self._ledger.scope(block, github=_about(step))
@@ -142,19 +188,20 @@ class StepRunner:
         tolerant = bool(step.continue_on_error and step.continue_on_error.flag(scope))
         return Turn(step, block, env, scope, tolerant, Effects())
 
-    async def _script(self, turn: Turn) -> None:
-        step = turn.step
-        assert isinstance(step, RunStep)
+    def _write_script(self, step: RunStep, turn: Turn) -> Script:
         defaults = Defaults() if turn.block.path else self._defaults
         named = _text(step.shell or defaults.shell, turn.scope)
         shell = named_shell(named) if named else default_shell(self._containers.prefers_bash)
         folder = _text(step.working_directory or defaults.working_directory, turn.scope)
-        script = self._site.folder.create_step_file(
-            secrets.token_hex(8) + shell.suffix, shell.script(step.run.text(turn.scope)).encode()
-        )
+        text, name = step.run.text(turn.scope), secrets.token_hex(6) + shell.suffix
+        path = self._site.folder.create_step_file(name, shell.script(text).encode())
         cwd = posixpath.normpath(posixpath.join(self._site.workspace, folder))
+        return Script(text, path, shell.argv(path), cwd)
+
+    async def _script(self, turn: Turn) -> None:
+        assert turn.script
         async with self._deadlines.interruptible():
-            await execute(self._invocation(turn, {}), shell.argv(script), cwd=cwd)
+            await execute(self._invocation(turn, {}), turn.script.argv, cwd=turn.script.cwd)
 
     async def _action(self, turn: Turn) -> None:
         assert isinstance(turn.step, UsesStep)
@@ -203,6 +250,7 @@ class StepRunner:
         return Invocation(
             site=self._site,
             containers=self._containers,
+            halts=self._halts,
             scope=turn.scope,
             env=own | self._containers.permitted(env),
             inputs=inputs,
@@ -216,7 +264,10 @@ def _text(template: Template | None, scope: Scope) -> str:
 
 
 def _default_title(step: Step) -> str:
-    what = step.run.source if isinstance(step, RunStep) else str(step.uses)
+    return _title_of(step.run.source if isinstance(step, RunStep) else str(step.uses))
+
+
+def _title_of(what: str) -> str:
     return "Run " + what.strip().partition("\n")[0][:100]
 
 

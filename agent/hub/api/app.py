@@ -1,47 +1,41 @@
 """Puts the routes together behind the check of who is calling."""
 
 import socket
+from contextlib import nullcontext
 from functools import partial
-from http import HTTPStatus
 
 from aiohttp import web
+from sqlalchemy import literal, select
 
-from agent.hub.api import clients, daemons, storage
-from agent.hub.api.routing import MAX_BODY_BYTES, Call, Route, as_response, error_response
-from agent.hub.callers import GROUP, Caller, Role, local_caller
+from agent.hub.api import clients, daemons, debugging, operators, storage
+from agent.hub.api.routing import MAX_BODY_BYTES, Call, Route, as_response
 from agent.hub.hub import Hub
-from agent.protocol.errors import AgentError, UsageError
-from agent.protocol.http import RefusedError
+from agent.protocol.callers import Role, local_caller, require
+from agent.serving import errors_as_json
 
-ROUTES = [*clients.routes, *daemons.routes, *storage.routes]
+ROUTES = [r for module in (clients, debugging, operators, daemons, storage) for r in module.routes]
 
 
 def application(hub: Hub) -> web.Application:
-    app = web.Application(client_max_size=MAX_BODY_BYTES)
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readyz(request: web.Request) -> web.Response:
+        await hub.db.read(lambda tx: tx.execute(select(literal(1))).one())
+        return await healthz(request)
+
+    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[errors_as_json])
+    app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz)])
     app.add_routes(web.route(r.method, r.path, partial(_handle, hub, r)) for r in ROUTES)
     return app
 
 
 async def _handle(hub: Hub, route: Route, request: web.Request) -> web.StreamResponse:
-    try:
-        caller = _identify(request)
-        if caller.role not in route.roles:
-            raise RefusedError(HTTPStatus.FORBIDDEN, _why_not(caller, route))
-        with hub.serving(counts=Role.HOST not in route.roles):
-            return as_response(await route.handler(Call(hub, caller, request)))
-    except web.HTTPRequestEntityTooLarge:
-        return error_response(UsageError(f"The request is over {MAX_BODY_BYTES >> 20} MiB."))
-    except AgentError as error:
-        return error_response(error)
-
-
-def _identify(request: web.Request) -> Caller:
     peer: socket.socket = request.get_extra_info("socket")
-    return local_caller(peer)
-
-
-def _why_not(caller: Caller, route: Route) -> str:
-    if caller.role is Role.GUEST and Role.USER in route.roles:
-        return f"{caller.name} may only read status here. To run jobs, join the group '{GROUP}'."
-    roles = " or ".join(sorted(route.roles))
-    return f"This needs the role {roles}, and {caller.name} has the role {caller.role}."
+    token = request.headers.get("Authorization", "").removeprefix("Bearer ")
+    is_local = peer is not None and peer.family == socket.AF_UNIX
+    caller = local_caller(peer) if is_local else await hub.gate.identify(token)
+    require(caller, route.roles)
+    from_client = Role.USER in route.roles
+    with hub.serving(from_client), nullcontext() if is_local else hub.gate.serving(token):
+        return as_response(await route.handler(Call(hub, caller, token, request)))

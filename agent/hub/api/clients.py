@@ -2,8 +2,8 @@
 
 from agent.hub import following, views
 from agent.hub.api.routing import Call, Routes
-from agent.hub.callers import Role
 from agent.hub.rows import Target
+from agent.protocol.callers import Role
 from agent.protocol.messages import Follow, RunRequest
 
 routes = Routes()
@@ -11,14 +11,15 @@ routes = Routes()
 MAX_JOBS_LISTED = 100_000
 
 
-@routes.add("GET", "/status", Role.GUEST, Role.USER)
+@routes.add("GET", "/status", Role.GUEST, Role.USER, Role.HOST, Role.METRICS)
 async def status(call: Call) -> object:
     hub = call.hub
     await hub.settled()
-    return await hub.db.read(views.host_status, call.request.query.get("host") or hub.own_host)
+    name = call.host_named(call.request.query.get("host"))
+    return await (hub.db.read(views.host_status, name) if name else hub.db.read(views.fleet_status))
 
 
-@routes.add("GET", "/fleet", Role.GUEST, Role.USER)
+@routes.add("GET", "/fleet", Role.GUEST, Role.USER, Role.METRICS)
 async def fleet(call: Call) -> object:
     await call.hub.settled()
     return await call.hub.db.read(views.fleet_status)

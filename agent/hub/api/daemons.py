@@ -4,22 +4,21 @@ import asyncio
 import time
 from contextlib import suppress
 
-from agent.hub import attempts, hosts, logs, signals
+from agent.hub import attempts, hosts, logs, reaper, signals
 from agent.hub.api.routing import Call, Routes
-from agent.hub.callers import Role
+from agent.hub.store.database import Transaction
+from agent.protocol.callers import Role
 from agent.protocol.errors import UnreachableError
 from agent.protocol.messages import Finish, HostStatus, Orders, Poll, Registration
 from agent.protocol.waiting import wait
 
 routes = Routes()
 
-POLL_SECONDS = 20  # within what proxies and NAT leave alone
-
 
 @routes.add("PUT", "/hosts/{host}", Role.HOST)
 async def register(call: Call) -> None:
     await call.hub.db.write(hosts.register, call.host, await call.body(Registration))
-    call.hub.host_registered()
+    call.hub.host_registered(call.host)
 
 
 @routes.add("PUT", "/hosts/{host}/status", Role.HOST)
@@ -31,20 +30,25 @@ async def report(call: Call) -> None:
 async def orders(call: Call) -> Orders:
     """Answers as soon as the host's jobs differ from those that it says it has."""
     hub, name, poll, arrived = call.hub, call.host, await call.body(Poll), time.time()
+    until = arrived + reaper.poll_seconds(hub.settings.hub.host_timeout_seconds)
+
+    def look(tx: Transaction, first: bool) -> Orders:
+        if first:
+            hosts.arrived(tx, name, arrived)
+        return attempts.orders(tx, hub.planner, hub.vault, name, poll)
+
     with hub.db.signals.watch(signals.of_host(name)) as changed:
         try:
-            await hub.db.write(hosts.arrived, name, arrived)
-            while True:
+            orders = await hub.db.write(look, first=True)
+            while orders == Orders() and await wait(changed, until - time.time()):
                 changed.clear()
-                orders = await hub.db.write(attempts.orders, hub.planner, hub.vault, name, poll)
-                if orders != Orders() or not await wait(
-                    changed, arrived + POLL_SECONDS - time.time()
-                ):
-                    return orders
+                orders = await hub.db.write(look, first=False)
         except asyncio.CancelledError:
-            with suppress(UnreachableError):
-                await hub.db.write(hosts.left, name, arrived)
+            if not hub.is_stopping:
+                with suppress(UnreachableError):
+                    await hub.db.write(attempts.host_left, hub.planner, name, arrived)
             raise
+    return orders
 
 
 @routes.add("POST", "/attempts/{ticket}/begin", Role.HOST)

@@ -6,13 +6,14 @@ from http import HTTPStatus
 from typing import NamedTuple, TypeVar
 
 from aiohttp import web
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from agent.hub.callers import Caller, Role
 from agent.hub.hub import Hub
 from agent.hub.rows import Attempt, Target
-from agent.protocol.errors import AgentError, UnreachableError, UsageError
+from agent.protocol.callers import Caller, Role
+from agent.protocol.errors import AgentError, UsageError
 from agent.protocol.http import RefusedError
+from agent.serving import validated
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -23,15 +24,11 @@ MAX_BODY_BYTES = 32 << 20  # of a request that is read whole; uploads are stream
 class Call:
     hub: Hub
     caller: Caller
+    token: str
     request: web.Request
 
     async def body(self, model: type[M]) -> M:
-        try:
-            return model.model_validate_json(await self.request.read())
-        except ValidationError as invalid:
-            error = invalid.errors()[0]
-            place = ".".join(map(str, error["loc"])) or "body"
-            raise UsageError(f"The request's '{place}' is wrong: {error['msg']}.") from None
+        return validated(model, await self.request.read())
 
     def number(self, name: str, default: int) -> int:
         text = self.request.query.get(name, str(default))
@@ -49,7 +46,13 @@ class Call:
 
     @property
     def host(self) -> str:
-        name = self.request.match_info["host"]
+        self.host_named(name := self.request.match_info["host"])
+        return name
+
+    def host_named(self, name: str | None) -> str | None:
+        """Without a name: the caller's own host, or else the hub's."""
+        if name is None:
+            return self.caller.host or self.hub.own_host
         if self.caller.host not in (None, name):
             raise RefusedError(
                 HTTPStatus.FORBIDDEN,
@@ -99,14 +102,3 @@ def as_response(result: object) -> web.StreamResponse:
         case BaseModel():
             return web.json_response(text=result.model_dump_json())
     return web.json_response({} if result is None else result)
-
-
-def error_response(error: AgentError) -> web.Response:
-    match error:
-        case RefusedError(status=status):
-            pass
-        case UnreachableError():
-            status = HTTPStatus.SERVICE_UNAVAILABLE
-        case _:
-            status = HTTPStatus.BAD_REQUEST
-    return web.json_response({"error": str(error)}, status=status)

@@ -37,6 +37,7 @@ class Transaction:
 class Database(ABC):
     def __init__(self) -> None:
         self.signals = Signals()
+        self.on_letter: Callable[[bytes], None] = lambda _: None  # from another hub's `post`
         self._running: set[asyncio.Task[Any]] = set()
 
     async def read(
@@ -59,6 +60,13 @@ class Database(ABC):
     @abstractmethod
     async def _transact(self, work: Callable[[Transaction], T], write: bool) -> T:
         """Raises UnreachableError if the database is away."""
+
+    def post(self, letter: bytes) -> None:  # noqa: B027
+        """Send to the other hubs, in order and unreliably. SQLite has none."""
+
+    async def run(self) -> None:
+        """Keep in touch with the other hubs."""
+        await asyncio.Future()
 
     async def close(self) -> None:
         await asyncio.gather(*self._running, return_exceptions=True)

@@ -12,11 +12,23 @@ from sqlalchemy import (
     LargeBinary,
     MetaData,
     Table,
-    Text,
+    TypeDecorator,
     text,
+    types,
 )
 
 metadata = MetaData()
+
+
+class Text(TypeDecorator[str]):
+    """Names and reasons come from jobs, and PostgreSQL refuses text with a NUL in it."""
+
+    impl = types.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: object) -> str | None:
+        return value and value.replace("\0", "\ufffd")
+
 
 runs = Table(
     "runs",
@@ -30,8 +42,10 @@ runs = Table(
     Column("sources", JSON, nullable=False),  # the text of each workflow, by reference
     Column("options", JSON, nullable=False),
     Column("secrets", LargeBinary),  # encrypted, and erased when the run ends
+    Column("snapshot", Text),  # likewise removed
     Column("created_at", Double, nullable=False),
     Column("finished_at", Double),
+    Index("runs_by_snapshot", "snapshot"),
     Index("runs_by_end", "finished_at"),
     sqlite_autoincrement=True,  # an expired run's id is not given out again
 )
@@ -58,6 +72,9 @@ jobs = Table(
     Column("resources", JSON(none_as_null=True)),  # what it takes on that host
     Column("attempt", Integer, nullable=False, default=0),
     Column("begun", Boolean, nullable=False, default=False),  # its steps may have had effects
+    Column("reruns", Integer, nullable=False, default=0),  # attempts that began and were repeated
+    Column("halted_until", Double),
+    Column("touched", Boolean, nullable=False, default=False),  # by a person
     Column("cancels", Integer, nullable=False, default=0),
     Column("cancel_reason", Text),
     Column("log_start", BigInteger, nullable=False, default=0),  # of the current attempt
@@ -110,4 +127,39 @@ hosts = Table(
     Column("seen_at", Double, nullable=False),
     Column("drained", Text),  # the operator's reason
     Column("version", BigInteger, nullable=False),  # rises whenever its room may have changed
+)
+
+# The record of who reached into which job.
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("job", Text, ForeignKey("jobs.id", ondelete="CASCADE"), nullable=False, index=True),
+    Column("ticket", Text, nullable=False),
+    Column("user", Text, nullable=False),
+    Column("purpose", Text, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("pending_on", Text, index=True),  # the host, until it has been told
+    Column("request", JSON(none_as_null=True)),  # until then
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("digest", Text, nullable=False, unique=True),
+    Column("name", Text, nullable=False),
+    Column("role", Text, nullable=False),
+    Column("uses", Integer),  # that a join token has left
+    Column("created_by", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("expires_at", Double),
+)
+
+# What all the hubs of a database must agree on.
+facts = Table(
+    "facts",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("value", Text, nullable=False),
 )

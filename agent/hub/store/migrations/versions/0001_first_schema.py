@@ -9,6 +9,12 @@ down_revision = None
 
 def upgrade() -> None:
     op.create_table(
+        "facts",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("value", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
         "hosts",
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("registration", sa.JSON(), nullable=False),
@@ -32,12 +38,27 @@ def upgrade() -> None:
         sa.Column("sources", sa.JSON(), nullable=False),
         sa.Column("options", sa.JSON(), nullable=False),
         sa.Column("secrets", sa.LargeBinary(), nullable=True),
+        sa.Column("snapshot", sa.Text(), nullable=True),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("finished_at", sa.Double(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
         sqlite_autoincrement=True,
     )
     op.create_index("runs_by_end", "runs", ["finished_at"], unique=False)
+    op.create_index("runs_by_snapshot", "runs", ["snapshot"], unique=False)
+    op.create_table(
+        "tokens",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("role", sa.Text(), nullable=False),
+        sa.Column("uses", sa.Integer(), nullable=True),
+        sa.Column("created_by", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("digest"),
+    )
     op.create_table(
         "waits",
         sa.Column("demand", sa.Text(), nullable=False),
@@ -64,6 +85,9 @@ def upgrade() -> None:
         sa.Column("resources", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("attempt", sa.Integer(), nullable=False),
         sa.Column("begun", sa.Boolean(), nullable=False),
+        sa.Column("reruns", sa.Integer(), nullable=False),
+        sa.Column("halted_until", sa.Double(), nullable=True),
+        sa.Column("touched", sa.Boolean(), nullable=False),
         sa.Column("cancels", sa.Integer(), nullable=False),
         sa.Column("cancel_reason", sa.Text(), nullable=True),
         sa.Column("log_start", sa.BigInteger(), nullable=False),
@@ -98,3 +122,18 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["job"], ["jobs.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("job", "stop"),
     )
+    op.create_table(
+        "sessions",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("job", sa.Text(), nullable=False),
+        sa.Column("ticket", sa.Text(), nullable=False),
+        sa.Column("user", sa.Text(), nullable=False),
+        sa.Column("purpose", sa.Text(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.Column("pending_on", sa.Text(), nullable=True),
+        sa.Column("request", sa.JSON(none_as_null=True), nullable=True),
+        sa.ForeignKeyConstraint(["job"], ["jobs.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(op.f("ix_sessions_job"), "sessions", ["job"], unique=False)
+    op.create_index(op.f("ix_sessions_pending_on"), "sessions", ["pending_on"], unique=False)

@@ -5,9 +5,13 @@ import os
 import pwd
 import socket
 import struct
+from collections.abc import Collection
 from contextlib import suppress
 from enum import StrEnum
+from http import HTTPStatus
 from typing import NamedTuple
+
+from agent.protocol.http import RefusedError
 
 GROUP = "fleet-agent"
 _PEER = struct.Struct("iII")
@@ -17,6 +21,8 @@ class Role(StrEnum):
     GUEST = "guest"  # may read status
     USER = "user"
     HOST = "host"
+    METRICS = "metrics"  # may read status and metrics
+    JOIN = "join"  # may be traded for a host's token
     ADMIN = "admin"  # may do what any role may
 
 
@@ -29,6 +35,17 @@ class Caller(NamedTuple):
     def host(self) -> str | None:
         """The one host that this caller may speak for; None for an admin, who may speak for any."""
         return self.name if self.role is Role.HOST else None
+
+
+def require(caller: Caller, roles: Collection[Role]) -> None:
+    if caller.role in roles:
+        return
+    if caller.role is Role.GUEST and Role.USER in roles:
+        why = f"{caller.name} may only read status here. To run jobs, join the group '{GROUP}'."
+    else:
+        why = f"This needs the role {' or '.join(sorted(roles))}, not {caller.role}."
+        why += " Use `agent login` with a token for it." if caller.role is Role.HOST else ""
+    raise RefusedError(HTTPStatus.FORBIDDEN, why)
 
 
 def local_caller(peer: socket.socket) -> Caller:

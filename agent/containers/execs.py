@@ -1,0 +1,89 @@
+"""A process under a real `docker exec`: a shell, or a step that the launcher cannot serve."""
+
+import asyncio
+import struct
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent.containers.engine import Engine, EngineError
+from agent.containers.launcher import Process
+
+Size = tuple[int, int]  # of a terminal: rows and columns
+
+_HEADER = struct.Struct("!BxxxI")
+_STDERR = 2
+
+
+@dataclass
+class Exec:
+    engine: Engine
+    id: str
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    is_terminal: bool
+
+    async def output(self) -> AsyncIterator[tuple[bool, bytes]]:
+        """Each piece, and whether it is from standard error."""
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while self.is_terminal and (data := await self.reader.read(64 << 10)):
+                yield False, data
+            while not self.is_terminal:
+                stream, size = _HEADER.unpack(await self.reader.readexactly(_HEADER.size))
+                if size:
+                    yield stream == _STDERR, await self.reader.readexactly(size)
+
+    async def send(self, data: bytes) -> None:
+        """No data ends the input. The process need not read it all."""
+        with suppress(OSError):
+            if not data:
+                self.writer.write_eof()
+            elif not self.writer.is_closing():
+                self.writer.write(data)
+                await self.writer.drain()
+
+    async def resize(self, size: Size) -> None:
+        with suppress(EngineError):  # it has ended
+            await self.engine.call(self.engine.api.exec_resize, self.id, *size)
+
+    async def status(self) -> int:
+        return await self.engine.exit_status(self.id)
+
+    async def session(self) -> str | None:
+        """Its pid in the container, which is also its session's id. None once it has ended."""
+        inspect = self.engine.api.exec_inspect
+        while (state := await self.engine.call(inspect, self.id))["ExitCode"] is None:
+            with suppress(OSError):  # the pid is 0 until it has started
+                status = Path(f"/proc/{state['Pid']}/status").read_bytes()
+                return status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()[-1].decode()
+            if state["Pid"]:
+                break
+            await asyncio.sleep(0.01)
+        return None
+
+
+@asynccontextmanager
+async def start(
+    engine: Engine,
+    container: str,
+    process: Process,
+    *,
+    stdin: bool = False,
+    size: Size | None = None,
+    user: str = "",
+) -> AsyncIterator[Exec]:
+    exec_id = await engine.create_exec(
+        container,
+        list(process.argv),
+        environment=dict(process.env),
+        workdir=process.cwd,
+        stdin=stdin,
+        tty=bool(size),
+        user=user,
+    )
+    async with engine.start_exec(exec_id, tty=bool(size)) as (reader, writer):
+        running = Exec(engine, exec_id, reader, writer, bool(size))
+        if size:
+            await running.resize(size)
+        yield running

@@ -1,0 +1,1 @@
+"""Halts, and the sessions through which people work in a job."""
