@@ -42,6 +42,7 @@ class JobContainers:
     def __init__(self, site: Site) -> None:
         self.env: dict[str, str] = {}  # from `container`; given to each step, never to the engine
         self.prefers_bash = False
+        self.binds: list[str] = []  # more of the host's folders, to be added before `start`
         self.lease = Lease(devices=[], passthrough=NO_LEASE)
         self.labels = cleanup.job_labels(site.settings.state_dir, site.assignment.ticket)
         self.name = "fleet-" + "-".join(self.labels.values())
@@ -76,7 +77,7 @@ class JobContainers:
         devices = ", ".join(lease.devices) or "no device"
         site.log.note(f"Running on {site.settings.host.name} with {devices}, in {self._image.name}")
         spec = self.spec(self._image, self._options, lease.passthrough)
-        self.sandbox = await self.start_sandbox("job", self._image, spec)
+        self.sandbox = await self.start_sandbox("job", self._image, replace(spec, binds=self.binds))
         # The image's user makes these, since git distrusts a folder that is someone else's.
         script = 'mkdir -p "$@" && { command -v bash || :; }'
         argv = ["sh", "-c", script, "sh", site.workspace, TEMP, TOOL_CACHE]

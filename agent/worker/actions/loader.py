@@ -4,9 +4,11 @@ import asyncio
 import posixpath
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from agent.protocol.errors import AgentError, JobError
 from agent.protocol.states import Cause
+from agent.worker.actions.javascript import JavaScriptActions
 from agent.worker.actions.sources import Packages, Source, Workspace, find_override
 from agent.worker.builtin import find_builtin
 from agent.worker.containers import JobContainers
@@ -15,8 +17,11 @@ from agent.worker.once import Once, together
 from agent.worker.site import Site
 from agent.workflow.action import parse_action
 from agent.workflow.model import (
+    Action,
     Composite,
+    Docker,
     DockerImage,
+    JavaScript,
     LocalAction,
     RemoteAction,
     Step,
@@ -33,13 +38,17 @@ class Actions:
         self._site = site
         self._containers = containers
         self._packages = Packages(site, containers)
+        self._javascript = JavaScriptActions(site, containers)
         self._fetched: Once[Handler] = Once()
         self._prepared: dict[Uses, Handler | None] = {}
         self._slots = asyncio.Semaphore(_AT_ONCE)
 
     async def prepare(self, steps: Sequence[Step]) -> None:
         """Do the downloads that the steps will need, before the job takes its devices."""
-        await together(*map(self._prepare, _used_by(steps)))
+        used = [uses for uses in _used_by(steps) if not self._builtin(uses)]
+        if used:
+            self._javascript.mount_nodes()
+        await together(*map(self._prepare, used))
 
     def prepared(self, uses: Uses) -> Handler | None:
         """The action, if `prepare` has fetched it."""
@@ -51,6 +60,11 @@ class Actions:
         handler = await (self._local(uses) if isinstance(uses, LocalAction) else self._fetch(uses))
         if isinstance(uses, RemoteAction):
             await (await self._packages.get(uses)).install()
+        if handler.pre and not self.prepared(uses):
+            self._site.log.warning(
+                f"The `pre` stage of {uses} is not run, since it comes from the workspace or "
+                "through an action that does."
+            )
         return handler
 
     async def _prepare(self, uses: Uses) -> None:
@@ -102,11 +116,19 @@ class Actions:
         for name in ("action.yml", "action.yaml"):
             if (text := await source.read(posixpath.normpath(f"{folder}/{name}"))) is not None:
                 action = parse_action(text.decode(errors="replace"), f"{uses}/{name}")
-                if not isinstance(action.runs, Composite):
-                    raise JobError(f"{uses} is not a composite action.", Cause.WORKFLOW)
-                path = posixpath.normpath(f"{source.root}/{folder}")
-                return Handler(main=action.runs, action=action, path=path)
+                return await self._handler(uses, action, source, folder)
         return None
+
+    async def _handler(self, uses: Uses, action: Action, source: Source, folder: str) -> Handler:
+        path = posixpath.normpath(f"{source.root}/{folder}")
+        match action.runs:
+            case Composite():
+                handler = Handler(main=action.runs)
+            case JavaScript():
+                handler = await self._javascript.handler(action.runs, source, path)
+            case Docker():
+                raise JobError(f"{uses} is a Docker action, which cannot run here.", Cause.WORKFLOW)
+        return replace(handler, action=action, path=path)
 
 
 _NO_MANIFEST = "has no action.yml, action.yaml or Dockerfile"
