@@ -35,9 +35,9 @@ class Exec:
                     yield stream == _STDERR, await self.reader.readexactly(size)
 
     async def send(self, data: bytes) -> None:
-        """No data ends the input. The process need not read it all."""
+        """No data ends the input, unless that is a terminal. The process need not read it all."""
         with suppress(OSError):
-            if not data:
+            if not data and not self.is_terminal:
                 self.writer.write_eof()
             elif not self.writer.is_closing():
                 self.writer.write(data)

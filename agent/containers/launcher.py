@@ -14,6 +14,10 @@ from shlex import join, quote
 PIPES = "/__fleet"
 ENTRYPOINT = ("sh", "-c", f"exec sh -s <{PIPES}/requests 9>{PIPES}/replies")
 
+# A shell reaps orphans only while it waits for a child, so between steps a child does the waiting:
+# for the empty line that the next request starts with.
+_IDLE = "(read -r _)"
+
 # PID 1 only gets the signals that it has handlers for, and shells install some of their own.
 # Making ours no-ops is safe: handlers, unlike ignored signals, do not pass to children.
 HELLO = """\
@@ -52,7 +56,8 @@ def request(process: Process, *, stdin: str | None, stdout: str, stderr: str) ->
     """
     source = f"{PIPES}/{stdin}" if stdin else "/dev/null"
     variables = " ".join(f"{name}={quote(value)}" for name, value in process.env.items())
-    return f"""(
+    return f"""
+(
 exec <{source} >{PIPES}/{stdout} 2>{PIPES}/{stderr}
 read -r fleet_pid fleet_rest </proc/self/stat
 echo "pid $fleet_pid" >&9
@@ -62,7 +67,7 @@ unset OLDPWD SHLVL
 {variables and "export " + variables}
 exec "$fleet_setsid" {join(process.argv)}
 )
-echo "exit $?" >&9
+echo "exit $?" >&9; {_IDLE}
 """
 
 

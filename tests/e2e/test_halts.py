@@ -11,6 +11,7 @@ from contextlib import suppress
 import pytest
 
 from tests.support.fleet import DEBIAN, HOLD, NONROOT, free_port, one_job, until, write_files
+from tests.support.references import prepare_jax
 from tests.support.terminal import Terminal
 
 SETTINGS = {"halt": {"max_jobs": 2}, "profiles": {"careful": {"halt": "failure"}}}
@@ -159,13 +160,13 @@ def test_a_running_job_can_be_visited_and_then_halted(agent):
     ]
     job = agent.submit(one_job(steps)) + ".1"
     agent.wait_for_line(job, "up")
-    assert agent("attach", job, "--", "printenv", "AT").stdout == "first\n"
+    assert agent("attach", job, "--", "sh", "-c", "echo $AT").stdout == "first\n"
     assert "is not halted" in agent("continue", job, status=2).stderr
     agent("halt", job)
     assert agent.job(job)["state"] == "running"
     agent.release(job)
     agent.wait_for(job, "halted")
-    assert agent("attach", job, "--", "printenv", "AT").stdout == "second\n"
+    assert agent("attach", job, "--", "sh", "-c", "echo $AT").stdout == "second\n"
 
 
 def test_cp_goes_both_ways(agent, tmp_path):
@@ -264,3 +265,15 @@ def test_a_halt_outlives_the_daemon_and_waits_for_a_return(new_agent):
         assert terminal.wait() == 0
     agent.wait_for(job, "succeeded")
     assert agent.log(job).count("Halted because") == 1
+
+
+def test_the_jax_workflow_halts_shows_its_tpus_and_goes_on(new_agent, engine):
+    agent = new_agent()
+    arguments = prepare_jax(agent, engine)
+    with Terminal(agent, *arguments, "--input", "halt-for-connection=yes") as terminal:
+        terminal.expect("Halted as halt-dispatch-input asks")
+        terminal.prompt()
+        assert terminal.ask("ls /dev/vfio | grep -c '^[0-9]'; echo $JAXCI_TPU_CORES") == "8\n8"
+        terminal.type("agent continue\r")
+        terminal.expect("▶ Run Bazel TPU tests")
+        assert terminal.wait() == 0
