@@ -68,6 +68,15 @@ need() {
     ((${#missing[@]} == 0)) || apt_install "${missing[@]}"
 }
 
+# conda_install PROGRAM PACKAGE: into .cache/PACKAGE, for a program that Debian does not have.
+conda_install() {
+    have "$1" || [[ -x $repo/.cache/$2/bin/$1 ]] && return
+    have micromamba || die "this needs $1. Put it, or micromamba to fetch it, on PATH."
+    say "Installing with micromamba, in .cache/$2: $2 from conda-forge"
+    micromamba create --quiet --yes --prefix "$repo/.cache/$2" --override-channels \
+        --channel conda-forge "$2"
+}
+
 need_docker() {
     if ! have dockerd && [[ -e /snap/bin/docker ]]; then
         die "Docker's snap cannot run a private engine. Replace it with docker.io or docker-ce."

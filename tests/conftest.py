@@ -1,4 +1,4 @@
-"""What every test shares: the Hypothesis profile, the test bed's engine, and no skips in CI."""
+"""What every test shares: the Hypothesis profile, the engine, PostgreSQL, and no skips in CI."""
 
 import os
 from contextlib import closing
@@ -6,6 +6,8 @@ from contextlib import closing
 import docker
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support.postgres import postgres  # noqa: F401
 
 settings.register_profile(
     "quick",
