@@ -1,8 +1,10 @@
 """AMD GPUs and their partitions, from the KFD topology and the PCI bus."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from agent.devices.backend import (
 )
 from agent.devices.sysfs import PciFunction
 from agent.protocol.devices import UNKNOWN_ARCH, Device, DeviceOptions, Inventory, Link, Passthrough
+from agent.protocol.health import Reading, Sign, Signal, Telemetry
 
 PCI_VENDOR = 0x1002
 
@@ -63,6 +66,25 @@ _PARTITIONED_MODES = ("DPX", "TPX", "QPX", "CPX")
 _XGMI_TYPE = 11
 _XGMI_ONE_HOP_WEIGHT = 15
 _XGMI_LINK_BANDWIDTH = 50_000
+_KFD = "sys/class/kfd/kfd"
+
+_LOG_PREFIX = re.compile(r"amdgpu [0-9a-f:.]+: (?:amdgpu: |\[drm\] |\*ERROR\* )*")
+_LOG_SIGNALS = {
+    r"\[\w+\] (?:\S+ )?page fault": Signal(Sign.SUSPECT, "It had a page fault."),
+    r"ring \S+ timeout": Signal(Sign.SUSPECT, "One of its rings timed out."),
+    r"MES (?:failed to respon|might be in unrecoverable)": Signal(
+        Sign.RESETTING, "Its scheduler firmware stopped answering."
+    ),
+    r"GPU reset begin": Signal(Sign.RESETTING, "A reset began."),
+    r"GPU reset\(\d+\) succeeded|device wedged, but recovered": Signal(
+        Sign.RECOVERED, "It was reset."
+    ),
+    r"GPU reset\(\d+\) failed|GPU reset end with ret = -": Signal(Sign.WEDGED, "A reset failed."),
+}
+_BAD_PAGE_SIGNALS = {
+    "F": Signal(Sign.DAMAGED, "A bad page of its memory could not be retired. Replace the card."),
+    "P": Signal(Sign.UNFIT, "A bad page of its memory is waiting to be retired."),
+}
 
 
 @dataclass(frozen=True)
@@ -77,7 +99,9 @@ class _KfdNode:
         return f"{domain:04x}:{place >> 8 & 0xFF:02x}:{place >> 3 & 0x1F:02x}.{place & 7}"
 
 
-def discover(root: Path, pci: Sequence[PciFunction], options: DeviceOptions) -> Findings:
+def discover(
+    root: Path, pci: Sequence[PciFunction], options: DeviceOptions, seconds: float
+) -> Findings:
     devices: list[Device] = []
     links: list[Link] = []
     notes = []
@@ -107,6 +131,95 @@ def runtime_needs(leased: Sequence[Device], inventory: Inventory) -> Passthrough
     return Passthrough(ulimits={"memlock": -1})
 
 
+def xla_devices(leased: Sequence[Device]) -> tuple[str, int]:
+    return "gpu", len(leased)
+
+
+def interpret(message: str) -> Signal | None:
+    if prefix := _LOG_PREFIX.match(message):
+        for pattern, signal in _LOG_SIGNALS.items():
+            if re.match(pattern, message[prefix.end() :]):
+                return signal
+    return None
+
+
+def sensor(root: Path, device: Device) -> "_Sensor":
+    return _Sensor(root, device)
+
+
+class _Sensor:
+    def __init__(self, root: Path, device: Device) -> None:
+        self._kfd = root / _KFD
+        self._card = root / "sys/bus/pci/devices" / device.pci
+        self._partitioned = "-p" in device.id
+
+    def read(self) -> Reading:
+        # The driver keeps this list in the host's memory. Any sensor could wake a sleeping card.
+        pages = sysfs.text(self._card / "ras/gpu_vram_bad_pages")
+        signals = tuple(s for flag, s in _BAD_PAGE_SIGNALS.items() if f": {flag}" in pages)
+        asleep = sysfs.text(self._card / "power/runtime_status") in ("suspended", "suspending")
+        return Reading(telemetry=Telemetry() if asleep else self._telemetry(), signals=signals)
+
+    def users(self, device: Device) -> set[int | None]:
+        processes = sysfs.numbered(self._kfd / "proc")
+        if not processes or not (gpu_id := self._gpu_ids.get(device.nodes[0])):
+            return set()
+        return {
+            pid
+            for pid, folder in processes.items()
+            if sysfs.number(folder / f"vram_{gpu_id}")
+            or any(
+                sysfs.number(queue / "gpuid") == gpu_id
+                for queue in sysfs.numbered(folder / "queues").values()
+            )
+        }
+
+    def _telemetry(self) -> Telemetry:
+        def first(*files: str, unit: float) -> float | None:
+            values = (sysfs.number(self._hwmon / file) for file in files)
+            return next((value / unit for value in values if value is not None), None)
+
+        busy = used = None
+        if not self._partitioned:  # the card's figures say nothing about one partition
+            busy = sysfs.number(self._card / "gpu_busy_percent")
+            used = sysfs.number(self._card / "mem_info_vram_used")
+        blocks = [sysfs.fields(sysfs.text(file), ":") for file in self._error_counters]
+
+        def errors(kind: str) -> int | None:
+            counts = (sysfs.whole_number(block.get(kind, "")) for block in blocks)
+            known = [count for count in counts if count is not None]
+            return sum(known) if known else None
+
+        return Telemetry(
+            utilization=None if busy is None else busy / 100,
+            memory_used_bytes=used,
+            temperature_celsius=first("temp1_input", "temp2_input", unit=1e3),  # edge, junction
+            power_watts=first("power1_average", "power1_input", unit=1e6),
+            corrected_errors=errors("ce"),
+            uncorrected_errors=errors("ue"),
+        )
+
+    @property
+    def _error_counters(self) -> list[Path]:
+        ras = self._card / "ras"
+        return [ras / name for name in sysfs.names(ras) if name.endswith("_err_count")]
+
+    @cached_property
+    def _hwmon(self) -> Path:
+        folder = self._card / "hwmon"
+        return next(iter(sysfs.numbered(folder, "hwmon").values()), folder)
+
+    @cached_property
+    def _gpu_ids(self) -> dict[str, int | None]:
+        """By render node."""
+        return {
+            f"/dev/dri/renderD{_properties(node).get('drm_render_minor')}": sysfs.number(
+                node / "gpu_id"
+            )
+            for node in sysfs.numbered(self._kfd / "topology/nodes").values()
+        }
+
+
 def _properties(folder: Path) -> dict[str, int]:
     pairs = sysfs.fields(sysfs.text(folder / "properties"), " ").items()
     return {key: n for key, value in pairs if (n := sysfs.whole_number(value)) is not None}
@@ -121,7 +234,7 @@ def _gpus(root: Path, pci: Sequence[PciFunction]) -> dict[PciFunction, dict[int,
         and function.base_class in (DISPLAY_CLASS, ACCELERATOR_CLASS)
         and (function.device or 0) not in _DISPLAY_ONLY_IDS
     }
-    for path in sysfs.numbered(root / "sys/class/kfd/kfd/topology/nodes").values():
+    for path in sysfs.numbered(root / _KFD / "topology/nodes").values():
         node = _KfdNode(path, _properties(path))
         if node.properties.get("simd_count") and "location_id" in node.properties:
             function, partition = sysfs.pci_function(root, node.address), 0

@@ -12,12 +12,18 @@ from agent.protocol.devices import Device, DeviceOptions, Inventory, Link
 from agent.protocol.errors import UsageError, did_you_mean
 
 
-def discover(root: Path, options: DeviceOptions) -> Inventory:
-    """The hardware under `root`, with the devices in PCI order. Blocks, and opens no device."""
+def discover(root: Path, options: DeviceOptions, seconds: float = 30) -> Inventory:
+    """The hardware under `root`, with the devices in PCI order. Blocks, and opens no device.
+
+    A call into a vendor's library that takes more than `seconds` costs the devices behind it.
+    """
     if not os.path.isdir(root):
         raise UsageError(f'host.root is {root}, which is not a folder. On a real host it is "/".')
     pci = sysfs.pci_functions(root)
-    found = {vendor: backend.discover(root, pci, options) for vendor, backend in BACKENDS.items()}
+    found = {
+        vendor: backend.discover(root, pci, options, seconds)
+        for vendor, backend in BACKENDS.items()
+    }
     parts = found.values()
 
     present = sorted((d for part in parts for d in part.devices), key=lambda device: device.pci)
@@ -26,7 +32,7 @@ def discover(root: Path, options: DeviceOptions) -> Inventory:
     machine = describe_machine(root)
     return replace(
         machine,
-        devices=tuple(_with_nodes_checked(root, device) for device in kept),
+        devices=tuple(replace(d, fault=d.fault or node_fault(root, d)) for d in kept),
         drivers=machine.drivers | {k: v for part in parts for k, v in part.drivers.items()},
         links=tuple(_among(kept, links)),
         tpu_slice=found["google"].tpu_slice,
@@ -36,7 +42,8 @@ def discover(root: Path, options: DeviceOptions) -> Inventory:
     )
 
 
-def _names(device: Device) -> set[str]:
+def names_of(device: Device) -> set[str]:
+    """What an operator may call it, in lower case."""
     names = (device.id, device.pci, device.pci.removeprefix("0000:"), device.uuid)
     return {name.lower() for name in names if name}
 
@@ -45,15 +52,15 @@ def _without_ignored(
     devices: list[Device], options: DeviceOptions
 ) -> tuple[list[Device], list[str]]:
     ignore = {name.lower() for name in options.ignore}
-    kept = [device for device in devices if not ignore & _names(device)]
-    ignored = [device for device in devices if ignore & _names(device)]
+    kept = [device for device in devices if not ignore & names_of(device)]
+    ignored = [device for device in devices if ignore & names_of(device)]
     splits_tpus = all(any(d.vendor == "google" for d in side) for side in (kept, ignored))
     if splits_tpus and not options.tpu_subslices:
         raise UsageError(
             "devices.ignore leaves only some of the TPU chips, and jobs get whole hosts. "
             "Set devices.tpu_subslices = true, or ignore all of the chips or none."
         )
-    known = sorted(name for device in devices for name in _names(device))
+    known = sorted(name for device in devices for name in names_of(device))
     notes = [f"{device.id} is left out: it is in devices.ignore." for device in ignored]
     notes += [
         f"devices.ignore lists {name!r}, which matches no device.{did_you_mean(name, known)}"
@@ -63,13 +70,11 @@ def _without_ignored(
     return kept, notes
 
 
-def _with_nodes_checked(root: Path, device: Device) -> Device:
-    nodes = (*device.nodes, *device.shared_nodes)
-    missing = [node for node in nodes if not os.path.exists(root / node.lstrip("/"))]
-    if device.fault or not missing:
-        return device
-    fault = f"{missing[0]} is missing. Reload the device's driver, or reboot the host."
-    return replace(device, fault=fault)
+def node_fault(root: Path, device: Device) -> str | None:
+    for node in (*device.nodes, *device.shared_nodes):
+        if not os.path.exists(f"{root}{node}"):
+            return f"{node} is missing. Reload the device's driver, or reboot the host."
+    return None
 
 
 def _switch_links(root: Path, devices: Sequence[Device]) -> Iterator[Link]:

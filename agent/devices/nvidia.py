@@ -1,5 +1,6 @@
 """NVIDIA GPUs, from NVML. The PCI bus shows the ones that NVML has lost."""
 
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,9 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from agent.devices import sysfs
-from agent.devices.backend import DISPLAY_CLASS, Findings, device_id, driver_fault
+from agent.devices.backend import DISPLAY_CLASS, Findings, Sensor, device_id, driver_fault
 from agent.devices.sysfs import PciFunction
+from agent.devices.xids import xid_signal
 from agent.protocol.devices import UNKNOWN_ARCH, Device, DeviceOptions, Inventory, Link, Passthrough
+from agent.protocol.health import Signal
 
 if TYPE_CHECKING:
     from agent.devices.nvml import Gpu
@@ -30,20 +33,23 @@ _FAMILY_SINCE = {
     (10, 0): "blackwell",
     (13, 0): None,
 }
+_XID = re.compile(r"NVRM: Xid \((?:PCI:)?[0-9a-f:]+\): ([0-9]{1,4}),(.*)")
 _NO_TOOLKIT = (
     "Containers cannot use the GPU without the NVIDIA Container Toolkit. "
     "Install it and restart Docker, or set devices.nvidia_runtime if it is there."
 )
 
 
-def discover(root: Path, pci: Sequence[PciFunction], options: DeviceOptions) -> Findings:
+def discover(
+    root: Path, pci: Sequence[PciFunction], options: DeviceOptions, seconds: float
+) -> Findings:
     functions = [f for f in pci if f.vendor == PCI_VENDOR and f.base_class == DISPLAY_CLASS]
     # Sandboxes such as gVisor pass the nodes on and show no PCI bus.
     if not functions and not sysfs.numbered(root / "dev", "nvidia"):
         return Findings()
     from agent.devices import nvml
 
-    survey = nvml.survey()
+    survey = nvml.survey(seconds)
     listed = {gpu.address: _device(root, gpu) for gpu in survey.gpus}
     twins = {f.device: listed[f.address] for f in functions if f.address in listed}
     problem = survey.problems.get(None)
@@ -111,6 +117,21 @@ def runtime_needs(leased: Sequence[Device], inventory: Inventory) -> Passthrough
         }
         return replace(needs, env=env, requests={"nvidia": uuids}, capabilities=("gpu",))
     return needs
+
+
+def xla_devices(leased: Sequence[Device]) -> tuple[str, int]:
+    return "gpu", len(leased)
+
+
+def interpret(message: str) -> Signal | None:
+    match = _XID.match(message)
+    return xid_signal(int(match[1]), match[2]) if match else None
+
+
+def sensor(root: Path, device: Device) -> Sensor:
+    from agent.devices import nvml
+
+    return nvml.Sensor(device.uuid)
 
 
 def _device(root: Path, gpu: "Gpu") -> Device:

@@ -21,6 +21,13 @@ _PLATFORM = "Simulated host"
 _FOLDERS = ("sys", "dev")
 _LOCAL_MAJORS = (240, 60, 61, 62, 63)  # set aside for local use, though a driver can take 240
 _RENDER_GROUP = 993
+_IDLE_CARD = {
+    "gpu_busy_percent": 0,
+    "mem_info_vram_used": 28 << 20,
+    "hwmon/hwmon0/temp1_input": 34_000,
+    "hwmon/hwmon0/power1_average": 17_000_000,
+    "ras/umc_err_count": "ue: 0\nce: 0",
+}
 
 
 class Tree:
@@ -90,6 +97,8 @@ def add_amd_gpus(
         bus = 0x13 + 0x10 * gpu
         numa = 2 * gpu // count if count > 2 else 0
         card = tree.pci(f"0000:{bus:02x}:00.0", (amd.PCI_VENDOR, pci_id), 0x030000, "amdgpu", numa)
+        for name, value in _IDLE_CARD.items():
+            tree.file(f"{card}/{name}", value)
         if partitions > 1:
             tree.file(f"{card}/current_compute_partition", "CPX")
         for partition in range(partitions):
@@ -104,6 +113,7 @@ def add_amd_gpus(
                 hive_id=gpu // hive_size + 1 if hive_size else 0,
                 unique_id=0x5100_0000_0000_0000 + gpu,
             )
+            tree.file(f"{topology}/{index + 1}/gpu_id", 1000 + index)
             bank = f"{topology}/{index + 1}/mem_banks/0"
             tree.properties(bank, size_in_bytes=memory_bytes // partitions)
             tree.node(f"dev/dri/renderD{128 + index}", 0o660, _RENDER_GROUP)

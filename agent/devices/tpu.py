@@ -1,5 +1,6 @@
 """Google TPUs, found on the PCI bus. Their nodes are either accel or VFIO."""
 
+import errno
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from agent.protocol.devices import (
     TpuSlice,
 )
 from agent.protocol.errors import UsageError
+from agent.protocol.health import Reading, Sign, Signal
 
 PCI_VENDOR = 0x1AE0
 _VENDOR_SPECIFIC_CLASS = 0xFF
@@ -51,7 +53,9 @@ _ARCH_BY_PCI_ID: dict[int | None, str] = {
 _BOUNDS = {1: (1, 1, 1), 2: (1, 2, 1), 4: (2, 2, 1), 8: (2, 4, 1)}
 
 
-def discover(root: Path, pci: Sequence[PciFunction], options: DeviceOptions) -> Findings:
+def discover(
+    root: Path, pci: Sequence[PciFunction], options: DeviceOptions, seconds: float
+) -> Findings:
     functions = [f for f in pci if f.vendor == PCI_VENDOR and _is_tpu(f)]
     if not functions:
         return Findings()
@@ -94,6 +98,52 @@ def runtime_needs(leased: Sequence[Device], inventory: Inventory) -> Passthrough
                 "CLOUD_TPU_TASK_ID": "0",
             }
     return Passthrough(env=env, ulimits={"memlock": -1, "nofile": 100_000})
+
+
+def xla_devices(leased: Sequence[Device]) -> tuple[str, int]:
+    return "tpu", len(leased) * GENERATIONS[leased[0].arch].functions
+
+
+def interpret(message: str) -> Signal | None:
+    return None  # the drivers' messages are not documented, so they serve only as evidence
+
+
+def sensor(root: Path, device: Device) -> "_AccelSensor | _VfioSensor":
+    return _VfioSensor(root) if device.shared_nodes else _AccelSensor(root, device)
+
+
+class _AccelSensor:
+    def __init__(self, root: Path, device: Device) -> None:
+        self._folder = root / "sys/class/accel" / os.path.basename(device.nodes[0])
+
+    def read(self) -> Reading:
+        status = sysfs.line(self._folder / "status")
+        if status in ("", "ALIVE"):
+            return Reading()
+        return Reading(signals=(Signal(Sign.DOWN, f"The chip is {status}. Restart the VM."),))
+
+    def users(self, device: Device) -> set[int | None]:
+        if not sysfs.number(self._folder / "is_device_owned"):
+            return set()
+        return {sysfs.number(self._folder / "device_owner") or None}
+
+
+class _VfioSensor:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def read(self) -> Reading:
+        return Reading()  # VFIO knows nothing about the chip
+
+    def users(self, device: Device) -> set[int | None]:
+        """A group admits one opener. To open it and do no more does not touch the chip."""
+        for node in device.nodes:
+            try:
+                os.close(os.open(f"{self._root}{node}", os.O_RDWR | os.O_NONBLOCK))
+            except OSError as error:
+                if error.errno == errno.EBUSY:
+                    return {None}
+        return set()
 
 
 def _is_tpu(function: PciFunction) -> bool:

@@ -139,5 +139,5 @@ def test_choosing_the_runtime(tmp_path, monkeypatch):
 def test_a_real_host_without_the_toolkit_says_so(root, monkeypatch):
     monkeypatch.setenv("PATH", str(root))
     pci = nvidia.sysfs.pci_functions(root)
-    devices = nvidia.discover(Path("/"), pci, DeviceOptions()).devices
+    devices = nvidia.discover(Path("/"), pci, DeviceOptions(), seconds=30).devices
     assert ["Container Toolkit" in device.fault for device in devices] == [True, True]

@@ -4,6 +4,7 @@ import json
 from fnmatch import fnmatch
 
 from agent.devices.simulated import Tree, add_amd_gpus, add_tpus
+from tests.support.nvml import IDLE_H100
 from tests.support.shared import shared_data
 
 MI250 = {"pci_id": 0x740C, "gfx_version": 90010, "memory_bytes": 64 << 30}
@@ -61,6 +62,7 @@ def nvidia_host(root, nvml, count=2, **traits):
                 "memory_mib": 81559,
                 "capability": "9.0",
                 "mig": 0,
+                **IDLE_H100,
                 **traits,
             }
         )

@@ -8,6 +8,21 @@ from pathlib import Path
 import pytest
 
 GPU_IS_LOST = "!15"
+HANG = "hang"
+IDLE_H100 = {
+    "busy": 0,
+    "used_mib": 0,
+    "celsius": 29,
+    "milliwatts": 68_920,
+    "corrected": 0,
+    "uncorrected": 0,
+    "remap_pending": 0,
+    "remap_failed": 0,
+    "recovery": 0,
+    "compute_pids": "",
+    "graphics_pids": "",
+    "xids": "",
+}
 
 
 class FakeNvml:
@@ -50,4 +65,5 @@ def nvml(nvml_library, tmp_path_factory, monkeypatch):
     state = tmp_path_factory.mktemp("nvml-state") / "state"
     monkeypatch.setenv("FAKE_NVML_STATE", str(state))
     monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml_library.parent), prepend=os.pathsep)
-    return FakeNvml(state)
+    yield FakeNvml(state)
+    state.unlink(missing_ok=True)  # which ends any call that hangs

@@ -1,0 +1,1 @@
+"""Which job holds which device, and which devices are fit to be held."""
