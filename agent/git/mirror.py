@@ -18,6 +18,7 @@ from pathlib import Path
 from agent.git import dotgit, names
 from agent.git.process import CommandError, TooMuchOutputError, collect, stream
 from agent.git.remote import MAX_LISTING_BYTES, Fetched, Remote, Revision, read_store
+from agent.git.submodules import parse_submodules
 from agent.protocol.errors import JobError
 
 __all__ = ["CheckoutOptions", "Mirrors", "Revision"]
@@ -106,13 +107,25 @@ class Mirrors:
             async for chunk in tar:
                 yield chunk
 
-    async def checkout(
+    def checkout(
         self, repository: str, revision: Revision, token: str | None, options: CheckoutOptions
     ) -> AsyncGenerator[bytes, None]:
         """A plain tar of a working tree with its `.git`. `revision` comes from `locate`."""
         url = names.repository_url(self._base_url, repository)
         if revision.ref:
             names.ref_candidates(revision.ref, tags_first=False)
+        return self._tree(url, revision, token, options)
+
+    def submodule(
+        self, url: str, parent_url: str, commit: str, token: str | None, options: CheckoutOptions
+    ) -> AsyncGenerator[bytes, None]:
+        """Like `checkout`, for a URL from the `.gitmodules` of the repository at `parent_url`."""
+        url = names.submodule_url(url, parent_url, self._base_url)
+        return self._tree(url, Revision(commit), token, options)
+
+    async def _tree(
+        self, url: str, revision: Revision, token: str | None, options: CheckoutOptions
+    ) -> AsyncGenerator[bytes, None]:
         revision = revision._replace(commit=names.check_commit(revision.commit))
         async with self._explained(url, timed=False), self._scratch() as tree:
             async with self._explained(url):
@@ -285,33 +298,22 @@ async def _populate(tree: Path, recipe: dotgit.Recipe, options: CheckoutOptions)
 
 async def _submodules(tree: Path, url: str) -> list[tuple[Path, str, str]]:
     """The folder, URL and commit of each submodule that is due in this working tree."""
-    index = os.fsdecode(await _git_in(tree, "ls-files", "-z", "--stage"))
-    links = re.findall("(?:^|\0)160000 ([0-9a-f]+) 0\t([^\0]+)", index)
-    if not links:
-        return []
-    settings = {}
+    index, config = await _git_in(tree, "ls-files", "-z", "--stage"), b""
     with suppress(CommandError):  # reported below, as the entry that is missing
-        listing = await _git_in(
+        config = await _git_in(
             tree, "config", "-z", "--no-includes", "--blob=HEAD:.gitmodules", "--list"
         )
-        settings = dict(entry.partition("\n")[::2] for entry in os.fsdecode(listing).split("\0"))
-    sections = {
-        path.rstrip("/"): key.removesuffix(".path")
-        for key, path in settings.items()
-        if key.endswith(".path")
-    }
-
     due = []
-    for commit, path in links:
-        folder, section = tree / path, sections.get(path)
-        if not folder.is_dir() or settings.get(f"{section}.update") == "none":
+    for submodule in parse_submodules(index, config):
+        folder = tree / submodule.path
+        if not (folder.is_dir() and submodule.is_updated):
             continue  # left out by a sparse checkout, or by the repository's wish
-        if folder.resolve() != folder or f"{section}.url" not in settings:
+        if folder.resolve() != folder or not submodule.url:
             raise JobError(
-                f"The submodule '{path}' of {url} has no usable entry in .gitmodules. Add one, or "
-                "check out without submodules."
+                f"The submodule '{submodule.path}' of {url} has no usable entry in .gitmodules. "
+                "Add one, or check out without submodules."
             )
-        due.append((folder, settings[f"{section}.url"], commit))
+        due.append((folder, submodule.url, submodule.commit))
     return due
 
 

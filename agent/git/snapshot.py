@@ -1,5 +1,6 @@
 """Packs a working tree, as it is now, for a job to check out."""
 
+import json
 import os
 import shutil
 import stat
@@ -13,6 +14,7 @@ from typing import BinaryIO
 
 from agent.git import dotgit
 from agent.git.facts import Checkout, ask_git, describe
+from agent.git.submodules import MANIFEST, parse_submodules
 from agent.protocol.errors import UsageError
 
 __all__ = ["MAX_BYTES", "MAX_FILES", "Checkout", "describe", "write_snapshot"]
@@ -32,6 +34,7 @@ def write_snapshot(checkout: Checkout, out: BinaryIO, depth: int, submodules: bo
             contents = _Contents(root, Path(scratch), depth, submodules)
             if checkout.is_repository:
                 contents.add_repository(checkout, b"")
+                contents.add_manifest(checkout)
             else:
                 contents.add_plain_folder()
             contents.archive(out)
@@ -52,6 +55,7 @@ class _Contents:
         self._submodules = submodules
         self._files: list[bytes] = []
         self._git_dirs: list[bytes] = []
+        self._declared: list[dict[str, object]] = []
         self._is_folder = {b"": True}
         self._bytes = 0
         self._bytes_by_top: Counter[bytes] = Counter()
@@ -65,6 +69,12 @@ class _Contents:
         _copy_repository(checkout, git_dir, self._depth, self._submodules)
         self._git_dirs.append(prefix + b".git")
         self._count(b".git", sum(pack.stat().st_size for pack in git_dir.glob("objects/pack/*")))
+        if (folder / ".gitmodules").is_file():
+            self._declare_submodules(checkout, prefix)
+
+    def add_manifest(self, checkout: Checkout) -> None:
+        manifest = {"commit": checkout.sha, "depth": self._depth, "submodules": self._declared}
+        (self._built / ".git" / MANIFEST).write_text(json.dumps(manifest))
 
     def add_plain_folder(self) -> None:
         if not shutil.which("git"):
@@ -101,6 +111,27 @@ class _Contents:
                 f"Cannot take a snapshot of {self._root}: {complaint}. "
                 "Make the file readable, or add it to .gitignore."
             )
+
+    def _declare_submodules(self, checkout: Checkout, prefix: bytes) -> None:
+        folder, config = Path(checkout.root), b""
+        with suppress(UsageError):  # then none of them has a URL, which a job that needs it is told
+            config = ask_git(
+                folder, "config", "-z", "--no-includes", "--file=.gitmodules", "--list"
+            )
+        for submodule in parse_submodules(ask_git(folder, "ls-files", "-z", "--stage"), config):
+            path = prefix + os.fsencode(submodule.path)
+            is_included = path + b"/.git" in self._git_dirs
+            if is_included or submodule.is_updated:
+                self._declared.append(
+                    {
+                        "path": os.fsdecode(path),
+                        "commit": submodule.commit,
+                        "url": submodule.url,
+                        "parent_url": checkout.origin,
+                        "is_nested": bool(prefix),
+                        "is_included": is_included,
+                    }
+                )
 
     def _add_listing(self, listing: bytes, prefix: bytes) -> None:
         # A path in conflict is listed once for each side. An untracked repository ends in a slash.
