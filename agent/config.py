@@ -7,7 +7,7 @@ import socket
 from collections.abc import Sequence
 from ipaddress import IPv4Network
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type_hints
 
 from pydantic import (
     AfterValidator,
@@ -31,6 +31,7 @@ from agent.protocol.devices import DeviceOptions
 from agent.protocol.endpoint import Endpoint, endpoint, read_token
 from agent.protocol.errors import UsageError, did_you_mean
 from agent.protocol.grants import Grants
+from agent.protocol.health import HealthOptions
 from agent.protocol.messages import HaltWhen, Name
 from agent.protocol.places import TOKEN, default_state_dir, find_config, read_config
 
@@ -84,6 +85,7 @@ class Containers(Section):
 
 class Jobs(Section):
     max_log_size: ByteSize = ByteSize(1 << 30)
+    no_output_minutes: NonNegativeFloat = 120
     interrupt_seconds: NonNegativeFloat = 7.5
     terminate_seconds: NonNegativeFloat = 2.5
 
@@ -157,6 +159,7 @@ class Settings(BaseSettings, env_prefix="FLEET_", env_nested_delimiter="__"):
     state_dir: Location = Field(default_factory=default_state_dir)
     host: Host = Field(default_factory=Host)
     devices: DeviceOptions = DeviceOptions()
+    health: HealthOptions = HealthOptions()
     containers: Containers = Containers()
     jobs: Jobs = Jobs()
     halt: Halt = Halt()
@@ -213,7 +216,7 @@ def _explain(error: ErrorDetails, file: Path | None, text: str) -> str:
 def _known_keys(table: Sequence[str]) -> list[str]:
     kind: Any = Settings
     for key in table:
-        kind = get_args(kind)[1] if get_origin(kind) is dict else kind.__annotations__[key]
+        kind = get_args(kind)[1] if get_origin(kind) is dict else get_type_hints(kind)[key]
     if dataclasses.is_dataclass(kind):
         return [field.name for field in dataclasses.fields(kind)]
     return list(kind.model_fields)

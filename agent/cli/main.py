@@ -34,6 +34,8 @@ COMMANDS = {
     "login": "join:login",
     "drain": "operate:drain",
     "undrain": "operate:undrain",
+    "quarantine": "devices:quarantine",
+    "release": "devices:release",
     "forget": "operate:forget",
 }
 

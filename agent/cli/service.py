@@ -10,18 +10,15 @@ import socket
 import ssl
 import sys
 from collections.abc import AsyncIterator, Coroutine, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import structlog
 
-from agent import uplink
 from agent.config import Settings, split_address
-from agent.containers.engine import Engine
-from agent.devices.discovery import discover
-from agent.host import local, metrics
-from agent.host.daemon import Daemon
+from agent.host import device_routes, local, metrics
+from agent.host.daemon import Daemon, open_daemon
 from agent.protocol import places
 from agent.protocol.endpoint import is_loopback
 from agent.protocol.errors import BusyError, UsageError
@@ -43,11 +40,12 @@ def run_daemon(settings: Settings) -> None:
 
     async def serve(spawner: Spawner) -> None:
         async with (
-            _daemon(settings, spawner) as daemon,
+            open_daemon(settings, spawner) as daemon,
             listening(metrics.application(daemon), settings.metrics.listen),
         ):
             if settings.hub.url:
-                async with listening(local.application(daemon), socket_path):
+                (app := local.application(daemon)).add_routes(device_routes.routes(daemon))
+                async with listening(app, socket_path):
                     await _until_stopped(daemon.run())
             else:
                 async with _hub(settings, daemon, socket_path, settings.hub.listen) as hub:
@@ -92,7 +90,10 @@ def run_standalone(settings: Settings, lifeline: socket.socket, archive: Path | 
 
     async def serve(spawner: Spawner) -> None:
         socket_path = settings.state_dir / places.SOCKET
-        async with _daemon(settings, spawner) as daemon, _hub(settings, daemon, socket_path) as hub:
+        async with (
+            open_daemon(settings, spawner) as daemon,
+            _hub(settings, daemon, socket_path) as hub,
+        ):
             await _until_stopped(hub.run(), daemon.run(), until_idle(hub, daemon))
 
     async def serve_archive(socket_path: Path) -> None:
@@ -109,14 +110,6 @@ def run_standalone(settings: Settings, lifeline: socket.socket, archive: Path | 
 
 
 @asynccontextmanager
-async def _daemon(settings: Settings, spawner: Spawner) -> AsyncIterator[Daemon]:
-    with closing(Engine.connect()) as engine:
-        inventory = discover(settings.host.root, settings.devices)
-        async with uplink.connect(settings) as hub:
-            yield Daemon(settings, inventory, engine, hub, spawner)
-
-
-@asynccontextmanager
 async def _hub(
     settings: Settings, daemon: Daemon | None, socket_path: Path, address: str | None = None
 ) -> AsyncIterator["Hub"]:
@@ -128,6 +121,8 @@ async def _hub(
     tls = _tls(settings, address) if address else None
     async with open_hub(settings, daemon.name if daemon else None) as hub:
         app = application(hub)
+        if daemon:
+            app.add_routes(device_routes.routes(daemon))
         async with listening(app, *addresses, tls=tls):
             yield hub
 

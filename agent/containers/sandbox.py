@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from agent.containers import execs, launcher
+from agent.containers.cgroup import MemoryGauge
 from agent.containers.engine import Engine, EngineError, Json, uninterrupted
 from agent.containers.execs import Exec, Size
 from agent.containers.fifo import Fifo
 from agent.containers.launcher import Process
 from agent.protocol.errors import JobError
+from agent.protocol.states import Cause
 
 Consumer = Callable[[AsyncIterator[bytes]], Coroutine[Any, Any, None]]
 
@@ -31,6 +33,12 @@ class Grace(NamedTuple):
 
 
 _HANG_UP_GRACE = Grace(1, 1)
+
+
+class ContainerStoppedError(EngineError):
+    def __init__(self) -> None:
+        super().__init__("The job's container has stopped: it was killed, or Docker restarted.")
+        self.cause = Cause.HOST_LOST
 
 
 class Sandbox:
@@ -95,6 +103,10 @@ class Sandbox:
                 yield running
             finally:
                 await uninterrupted(self._stop_exec(running, "HUP"))
+
+    async def gauge(self) -> MemoryGauge:
+        details = await self.engine.call(self.engine.api.inspect_container, self.container)
+        return MemoryGauge.of(details["State"]["Pid"])
 
     async def stop_all(self) -> None:
         await self._stop("all")
@@ -226,7 +238,7 @@ class Sandbox:
             if word == expected:
                 return value
         self._replies.put_nowait(None)
-        raise EngineError("The job's container has stopped: it was killed, or Docker restarted.")
+        raise ContainerStoppedError
 
 
 async def _hand_out(running: Exec, output: Consumer, stdout: Consumer | None) -> None:

@@ -2,15 +2,17 @@
 
 import asyncio
 import shutil
+import sys
 import time
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Self
 
 import structlog
 from pydantic import ValidationError
 
+from agent.protocol.frames import Kind
 from agent.protocol.messages import (
     Assignment,
     Cancel,
@@ -24,6 +26,8 @@ from agent.protocol.messages import (
 from agent.protocol.places import socket_address
 from agent.protocol.states import Cause, JobState
 from agent.worker.folder import JobFolder, write_whole
+from agent.worker.masking import Masker
+from agent.worker.spool import Spool, cut_to_whole_frames
 
 log = structlog.get_logger()
 
@@ -38,7 +42,11 @@ class Record(Message):
     name: str
     requests: list[str]
     started: float
-    devices: list[str] | None = None  # its lease, once the worker has it
+    repository: str
+    profile: str | None
+    queued_seconds: float
+    devices: list[str] | None = None  # its lease, while the worker has it
+    concluded: bool = False  # the lease is over, and the log and the result are final
 
 
 class Attempt:
@@ -48,6 +56,9 @@ class Attempt:
         self.progress = Progress()
         self.cancel: Cancel | None = None
         self.log = log.bind(job=record.job, ticket=record.ticket)
+        self.has_devices = record.devices is not None or record.concluded  # set aside, or granted
+        self.nudged = asyncio.Event()  # it may be able to get, or have to give back, its devices
+        self.vacated = asyncio.Event()  # it has no containers or devices any more
         self._worker: asyncio.StreamWriter | None = None
 
     @classmethod
@@ -58,6 +69,9 @@ class Attempt:
             name=assignment.name,
             requests=assignment.resources.devices,
             started=time.time(),
+            repository=assignment.contexts["github"]["repository"],
+            profile=assignment.resources.profile,
+            queued_seconds=assignment.queued_seconds,
         )
         return cls(JobFolder(jobs / assignment.ticket), record)
 
@@ -68,6 +82,16 @@ class Attempt:
             return cls(folder, Record.model_validate_json(folder.record.read_bytes()))
         except (OSError, ValidationError):
             return None
+
+    @property
+    def reported(self) -> Progress:
+        """To the hub, READY means that it has yet to take devices that look free."""
+        match self.progress.phase, self.has_devices:
+            case Phase.WORKING, False:
+                return Progress(phase=Phase.READY)
+            case Phase.READY, True:
+                return Progress()
+        return self.progress
 
     def view(self, host: str) -> dict[str, Any]:
         """As much of the hub's view of the job as the host knows."""
@@ -108,6 +132,8 @@ class Attempt:
             self._worker.write(instruction.model_dump_json().encode() + b"\n")
 
     def stop(self, cancel: Cancel) -> None:
+        if self.cancel and self.cancel.count >= cancel.count:
+            return
         self.cancel = cancel
         self.log.info("job_cancelling", reason=cancel.reason)
         self.tell(Instruction(cancel=cancel))
@@ -118,6 +144,18 @@ class Attempt:
         self.progress = Progress()
         self.log.info("job_leased", devices=lease.devices)
         self.tell(Instruction(lease=lease))
+
+    def conclude(self, result: Result, lines: Sequence[tuple[Kind, str]]) -> None:
+        """A full disk loses these lines. The result still reaches the hub, from memory."""
+        self.record = self.record.model_copy(update={"devices": None, "concluded": True})
+        with suppress(OSError):
+            if not self.folder.result.exists():  # the worker may have died in mid-frame
+                cut_to_whole_frames(self.folder.log)
+            with closing(Spool(self.folder.log, Masker(), sys.maxsize, lambda: None)) as spool:
+                for kind, line in lines:
+                    spool.say(kind, line)
+            write_whole(self.folder.result, result.model_dump_json())
+            self.save()
 
     def result(self) -> Result:
         """Call once the worker has exited."""
@@ -133,5 +171,5 @@ class Attempt:
                 Cause.DISK, "the host's disk is full. Free some space under state_dir."
             )
         return Result.failure(
-            Cause.WORKER, "its worker process died. The daemon's log may say why."
+            Cause.HOST_LOST, "its worker process died. The daemon's log may say why."
         )

@@ -2,69 +2,76 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from typing import Any
 
 import structlog
 
-from agent import __version__
+from agent import __version__, uplink
 from agent.config import Settings
 from agent.containers import firewall
 from agent.containers.engine import Engine, EngineError
-from agent.host.leases import Leases
-from agent.host.supervisor import Supervisor
-from agent.protocol.devices import Inventory
+from agent.host.health.monitor import Monitor
+from agent.host.supervisor import Host, Supervisor
 from agent.protocol.errors import AgentError
+from agent.protocol.health import Fault
 from agent.protocol.messages import HostStatus, Instruction, Orders, Poll, Registration
-from agent.protocol.waiting import wait
 from agent.uplink import Uplink, persistently
 from agent.worker.spawner import Spawner
 
 log = structlog.get_logger()
 
 TICK_SECONDS = 1  # nothing tells us when another agent lets go of a device
-ENGINE_CHECK_SECONDS = 5
+CHECK_UP_SECONDS = 5
+PING_SECONDS = 10
 
 
 class Daemon:
-    def __init__(
-        self,
-        settings: Settings,
-        inventory: Inventory,
-        engine: Engine,
-        hub: Uplink,
-        spawner: Spawner,
-    ) -> None:
+    def __init__(self, settings: Settings, engine: Engine, hub: Uplink, spawner: Spawner) -> None:
         self.name = settings.host.name
         self.hub = hub
         self.registered = asyncio.Event()
-        self.leases = Leases(settings.host.root, inventory)
+        self.ticked_at = time.monotonic()  # it goes on ticking while the hub is away
+        self.devices = Monitor(settings, settings.health, engine, self._change, self._went_bad)
         self._settings = settings
         self._engine = engine
         self._spawner = spawner
-        self._path = f"/hosts/{settings.host.name}"
+        self._path = f"/hosts/{self.name}"
         self._changed = asyncio.Event()
         self._refusing: str | None = None
         self._guarded = False
         self._tasks = asyncio.TaskGroup()
-        self._supervisor = Supervisor(
-            settings, engine, hub, spawner, self.leases, self._tasks, self._changed.set, self.status
+        self.supervisor = Supervisor(
+            Host(
+                settings=settings,
+                engine=engine,
+                hub=hub,
+                spawner=spawner,
+                devices=self.devices,
+                tasks=self._tasks,
+                report=self._changed.set,
+                status=self.status,
+                check_up=self._check_up,
+            )
         )
 
     def status(self) -> HostStatus:
-        attempts = self._supervisor.attempts
+        attempts = self.supervisor.attempts
         return HostStatus(
             sequence=time.monotonic_ns(),
-            devices=self.leases.status(),
-            attempts={ticket: attempt.progress for ticket, attempt in attempts.items()},
+            devices=self.devices.status(),
+            attempts={ticket: attempt.reported for ticket, attempt in attempts.items()},
             refusing=self._refusing,
         )
 
     def registration(self) -> Registration:
         return Registration(
+            name=self.name,
             version=__version__,
             labels=self._settings.host.labels,
-            inventory=self.leases.inventory,
+            inventory=self.devices.inventory,
             max_jobs=self._settings.host.max_jobs,
             default_image=self._settings.containers.default_image,
             guarded=self._guarded,
@@ -72,21 +79,40 @@ class Daemon:
         )
 
     def jobs(self) -> list[dict[str, Any]]:
-        return [attempt.view(self.name) for attempt in self._supervisor.attempts.values()]
+        return [attempt.view(self.name) for attempt in self.supervisor.attempts.values()]
+
+    def reload(self, settings: Settings) -> None:
+        """Take up new labels and a new number of job slots. The rest needs a restart."""
+        update = {"labels": settings.host.labels, "max_jobs": settings.host.max_jobs}
+        host = self._settings.host.model_copy(update=update)
+        self._settings = self._settings.model_copy(update={"host": host})
+        self._change()
+
+    async def flush(self) -> None:
+        """Have the hub show a change by the time that its maker looks, if the hub is there."""
+        with suppress(AgentError, TimeoutError):
+            report = self.hub.call("PUT", self._path, self.registration())
+            await asyncio.wait_for(report, TICK_SECONDS)
 
     async def run(self) -> None:
         """Until cancelled, which leaves the workers running for the next daemon to adopt."""
         async with self._tasks as tasks:
-            await self._supervisor.adopt()
-            await self._register()
-            tasks.create_task(self._report_status(), name="status")
-            tasks.create_task(self._obey_orders(), name="orders")
-            tasks.create_task(self._watch_engine(), name="engine")
+            await self.supervisor.adopt()
+            await asyncio.gather(self._guard(), self._check_up())
+            for loop in (self.devices.run, self._tick, self._report, self._obey, self._watch_host):
+                tasks.create_task(loop(), name=loop.__name__)
             await self._spawner.died()
             raise AgentError("The process that forks workers has died. Start the daemon again.")
 
-    async def _register(self) -> None:
-        containers, inventory = self._settings.containers, self.leases.inventory
+    def _change(self) -> None:
+        self._changed.set()
+        self.supervisor.nudge()
+
+    def _went_bad(self, job: str, fault: Fault) -> None:
+        self.supervisor.device_went_bad(job, fault)
+
+    async def _guard(self) -> None:
+        containers = self._settings.containers
         self._guarded = (
             containers.network == "none"
             or await firewall.block(containers.blocked_ranges)
@@ -94,37 +120,44 @@ class Daemon:
         )
         if not self._guarded:
             log.warning("unguarded", detail=firewall.UNGUARDED)
-        for note in inventory.notes:
-            log.info("discovery_note", detail=note)
-        await persistently(lambda: self.hub.call("PUT", self._path, self.registration()))
-        log.info("registered", host=self.name, devices=len(inventory.devices))
-        self.registered.set()
 
-    async def _report_status(self) -> None:
-        reported = None
+    async def _tick(self) -> None:
         while True:
-            await wait(self._changed, TICK_SECONDS)
-            self._changed.clear()
-            self._supervisor.grant_leases()
-            status = self.status()
-            if (news := status.model_dump(exclude={"sequence"})) != reported:
-                await persistently(partial(self.hub.call, "PUT", f"{self._path}/status", status))
-                reported = news
+            await asyncio.sleep(TICK_SECONDS)
+            self.ticked_at = time.monotonic()
+            self._change()
 
-    async def _obey_orders(self) -> None:
-        attempts = self._supervisor.attempts
+    async def _report(self) -> None:
+        """Register, and from then on say whatever has changed."""
+        registered, reported = None, None
+        while True:
+            self._changed.clear()
+            status = self.status()
+            if (news := (self.devices.inventory, self._settings)) != registered:
+                await persistently(lambda: self.hub.call("PUT", self._path, self.registration()))
+                log.info(
+                    "registered", host=self.name, devices=len(news[0].devices), notes=news[0].notes
+                )
+                registered, reported = news, None
+                self.registered.set()
+            elif (state := status.model_copy(update={"sequence": 0})) != reported:
+                await persistently(partial(self.hub.call, "PUT", f"{self._path}/status", status))
+                reported = state
+            await self._changed.wait()
+
+    async def _obey(self) -> None:
+        attempts = self.supervisor.attempts
 
         async def poll() -> Orders:
-            seen = {
-                t: attempt.cancel.count if attempt.cancel else 0 for t, attempt in attempts.items()
-            }
-            path = f"{self._path}/orders"
-            return Orders.model_validate(await self.hub.call("POST", path, Poll(attempts=seen)))
+            seen = {ticket: a.cancel.count if a.cancel else 0 for ticket, a in attempts.items()}
+            answer = await self.hub.call("POST", f"{self._path}/orders", Poll(attempts=seen))
+            return Orders.model_validate(answer)
 
+        await self.registered.wait()
         while True:
             orders = await persistently(poll)
             for assignment in orders.start:
-                self._supervisor.start(assignment)
+                self.supervisor.start(assignment)
             for ticket, cancel in orders.cancel.items():
                 if ticket in attempts:
                     attempts[ticket].stop(cancel)
@@ -132,13 +165,28 @@ class Daemon:
                 if ticket in attempts:
                     attempts[ticket].tell(Instruction(session=session))
 
-    async def _watch_engine(self) -> None:
-        """With the engine down, jobs are better off in the queue."""
+    async def _watch_host(self) -> None:
         while True:
-            await asyncio.sleep(TICK_SECONDS if self._refusing else ENGINE_CHECK_SECONDS)
-            try:
-                await self._engine.call(self._engine.api.ping)
-                self._refusing = None
-            except EngineError:
-                self._refusing = "its container engine does not answer"
-            self._changed.set()
+            await asyncio.sleep(TICK_SECONDS if self._refusing else CHECK_UP_SECONDS)
+            await self._check_up()
+
+    async def _check_up(self) -> None:
+        """Jobs that would only fail here are better off in the queue."""
+        try:
+            await asyncio.wait_for(self._engine.call(self._engine.api.ping), PING_SECONDS)
+            refusing = None
+        except (EngineError, TimeoutError):
+            refusing = "its container engine does not answer"
+        if refusing != self._refusing:
+            log.warning("refusing_jobs" if refusing else "taking_jobs", reason=refusing)
+            self._refusing = refusing
+            self._change()
+
+
+@asynccontextmanager
+async def open_daemon(settings: Settings, spawner: Spawner) -> AsyncIterator[Daemon]:
+    with closing(Engine.connect()) as engine:
+        async with uplink.connect(settings) as hub:
+            daemon = Daemon(settings, engine, hub, spawner)
+            await daemon.devices.start()
+            yield daemon

@@ -1,6 +1,6 @@
 """The host's `/metrics`, `/healthz` and `/readyz`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from aiohttp import web
@@ -10,8 +10,9 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.registry import Collector
 
 from agent import __version__
-from agent.protocol.devices import Inventory
-from agent.protocol.messages import HostStatus, Result
+from agent.host.attempt import Record
+from agent.protocol.health import Usage
+from agent.protocol.messages import Result
 from agent.protocol.states import DeviceState
 
 if TYPE_CHECKING:
@@ -27,18 +28,17 @@ _DURATION = Histogram(
 )
 
 
-def job_ended(result: Result, seconds: float) -> None:
+def job_ended(record: Record, result: Result, usage: Usage, now: float) -> None:
     _JOBS.labels(result.state, result.cause or "").inc()
-    _DURATION.observe(seconds)
+    _DURATION.observe(now - record.started)
 
 
 class _HostCollector(Collector):
-    def __init__(self, inventory: Inventory, status: Callable[[], HostStatus]) -> None:
-        self._inventory = inventory
-        self._status = status
+    def __init__(self, daemon: "Daemon") -> None:
+        self._daemon = daemon
 
     def collect(self) -> Iterator[Metric]:
-        status = self._status()
+        status = self._daemon.status()
         build = GaugeMetricFamily("fleet_build_info", "The agent's version.", labels=["version"])
         build.add_metric([__version__], 1)
         yield build
@@ -48,7 +48,7 @@ class _HostCollector(Collector):
             "1 for the state that a device is in.",
             labels=["device", "vendor", "model", "state"],
         )
-        for device in self._inventory.devices:
+        for device in self._daemon.devices.inventory.devices:
             for state in DeviceState:
                 value = status.devices[device.id].state is state
                 states.add_metric([device.id, device.vendor, device.model, state], value)
@@ -56,7 +56,7 @@ class _HostCollector(Collector):
 
 
 def application(daemon: "Daemon") -> web.Application:
-    _REGISTRY.register(_HostCollector(daemon.leases.inventory, daemon.status))
+    _REGISTRY.register(_HostCollector(daemon))
 
     async def metrics(_: web.Request) -> web.Response:
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}

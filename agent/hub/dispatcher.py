@@ -39,8 +39,11 @@ class Dispatcher:
         if heads:
             lines = (_line(tx, head) for head in heads)
             placement = place(lines, self._current_hosts(tx), self._profiles)
-        for job, host, resources in placement.assigned:
+        # Rows are locked in the order that every transaction keeps: jobs by id, then hosts by name.
+        for job, host, resources in sorted(placement.assigned, key=lambda each: each[0].order[1:]):
             _assign(tx, job.job, host.name, resources)
+        for name in sorted({host.name for _, host, _ in placement.assigned}):
+            room_changed(tx, name)
         for demand in placement.unservable if self._alone else ():
             reason = placement.waits.pop(demand)
             failure = Result.failure(Cause.NO_HOST, reason)
@@ -56,8 +59,10 @@ class Dispatcher:
         known = select(hosts.c.name, hosts.c.version, hosts.c.registered_at)
         rows = tx.execute(known.where(hosts.c.online) if self._alone else known).all()
         stale = [name for name, *stamp in rows if self._hosts.get(name, ())[:2] != tuple(stamp)]
+        # Hosts first: a job that ends in between must leave us with an old version, not a new one.
+        changed = tx.execute(select(hosts).where(hosts.c.name.in_(stale))).all() if stale else ()
         tenants = _tenants(tx, stale) if stale else {}
-        for row in tx.execute(select(hosts).where(hosts.c.name.in_(stale))) if stale else ():
+        for row in changed:
             _, registered_at, old = self._hosts.get(row.name, (0, 0, None))
             same = old if registered_at == row.registered_at else None
             status = HostStatus.model_validate(row.status)
@@ -118,7 +123,6 @@ def _assign(tx: Transaction, job: str, host: str, resources: Resources) -> None:
             started_at=time.time(),
         )
     )
-    room_changed(tx, host)
     tx.signal(signals.of_host(host), signals.of_run(Target.parse(job).run))
     log.info("job_assigned", job=job, host=host)
 

@@ -35,7 +35,7 @@ def _placed(
         return {"devices": None, "unmet": refused}
     unmet = "no host has joined yet"
     for host in known:
-        match fit(Wants(tuple(job.labels), job.image, from_operator=True), host, profiles):
+        match fit(Wants(tuple(job.labels), job.image, operator_of=host.name), host, profiles):
             case Fit(resources, request):
                 models = sorted(
                     {d.model for d in host.inventory.devices if d.id in request.candidates}

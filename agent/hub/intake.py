@@ -59,6 +59,7 @@ class Intake:
     def __init__(
         self, settings: Settings, db: Database, blobs: Blobs, vault: Vault, planner: Planner
     ) -> None:
+        self._own_host = settings.host.name
         self._db = db
         self._blobs = blobs
         self._vault = vault
@@ -137,7 +138,7 @@ class Intake:
             halt=request.halt,
             debug=request.debug,
             is_command=request.command is not None,
-            from_operator=caller.is_operator,
+            operator_of=self._own_host if caller.is_operator else None,
             has_groups=has_groups(closure.workflows),
         )
         row = {

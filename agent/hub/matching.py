@@ -23,13 +23,13 @@ class Wants(NamedTuple):
 
     labels: tuple[str, ...]
     image: str | None
-    from_operator: bool
+    operator_of: str | None  # the host whose own user submitted it
     avoid: tuple[str, ...] = ()  # hosts that an earlier attempt failed on
 
     @classmethod
     def from_json(cls, stored: Sequence[Any]) -> Self:
-        labels, image, from_operator, avoid = stored
-        return cls(tuple(labels), image, from_operator, tuple(avoid))
+        labels, image, operator_of, avoid = stored
+        return cls(tuple(labels), image, operator_of, tuple(avoid))
 
     @property
     def demand(self) -> str:
@@ -85,7 +85,7 @@ def fit(wants: Wants, host: Registration, profiles: Profiles) -> Fit | str:
         profile.memory or 0
     ) > host.inventory.memory_bytes:
         return f"profile '{name}' needs more processors or memory than the host has."
-    if not (host.guarded or wants.from_operator):
+    if not (host.guarded or wants.operator_of == host.name):
         return "the host cannot block link-local addresses, so it takes only its own user's jobs."
     resources = Resources(
         profile=name,

@@ -1,5 +1,6 @@
 """Keeps runs' plans in the database, and arbitrates what one plan cannot: concurrency groups."""
 
+import hashlib
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -38,7 +39,7 @@ _IN_COLUMNS = {"state", "reason", "cause", "cancels", "cancel_reason"}
 _NODES = (
     select(*jobs.c["number", "node", "host", *_IN_COLUMNS])
     .where(jobs.c.run == bindparam("run"))
-    .with_for_update()
+    .order_by(jobs.c.number)
 )
 
 
@@ -76,7 +77,7 @@ class Planner:
         return plan.nodes[target.number].state
 
     def assignment(self, tx: Transaction, job: Record, vault: Vault) -> Assignment:
-        run = _open(tx, job.run)
+        run = _open(tx, job.run, to_change=False)
         node, options = run.plan.nodes[job.number], RunOptions(**run.row.options)
         resources = Resources(**job.resources)
         profile = self.profiles.get(resources.profile or "")
@@ -91,11 +92,13 @@ class Planner:
             contexts=run.plan.contexts(job.number),
             secrets=run.plan.secrets(job.number, vault.open(run.row.secrets)),
             resources=resources,
+            queued_seconds=job.started_at - job.queued_at,
             log_start=job.log_start,
+            from_operator=options.operator_of == job.host,
             snapshot=run.row.snapshot,
             timeout_minutes=node.timeout_minutes,
             halt=[*options.halt, *(profile.halt if profile else ())],
-            **options.model_dump(include={"debug", "is_command", "from_operator"}),
+            **options.model_dump(include={"debug", "is_command"}),
         )
 
     @contextmanager
@@ -174,9 +177,9 @@ def has_groups(workflows: Mapping[str, Workflow]) -> bool:
     )
 
 
-def _open(tx: Transaction, run: int) -> OpenRun:
-    row = lock_run(tx, run)
-    stored = tx.execute(_NODES, {"run": run}).all()
+def _open(tx: Transaction, run: int, to_change: bool = True) -> OpenRun:
+    row = lock_run(tx, run) if to_change else tx.execute(select(runs).where(runs.c.id == run)).one()
+    stored = tx.execute(_NODES.with_for_update() if to_change else _NODES, {"run": run}).all()
     nodes = [
         _NODE.validate_python(job.node | {name: getattr(job, name) for name in _IN_COLUMNS})
         for job in stored
@@ -187,7 +190,7 @@ def _open(tx: Transaction, run: int) -> OpenRun:
 
 
 def _group_key(run: OpenRun, node: Node) -> str:
-    return f"{run.row.repository.lower()} {node.group}"
+    return hashlib.sha256(f"{run.row.repository.lower()} {node.group}".encode()).hexdigest()
 
 
 def _members(tx: Transaction, group: str) -> list[Record]:
@@ -243,7 +246,7 @@ def _columns(
         return values | {"queued_at": now}
     if node.state is JobState.QUEUED and before is not JobState.QUEUED:
         options = RunOptions(**run.row.options)
-        wants = Wants(tuple(node.labels), node.image, options.from_operator)
+        wants = Wants(tuple(node.labels), node.image, options.operator_of)
         own = profiles_in(node.labels, profiles).values()
         rank = now - AGEING_SECONDS * (options.priority + sum(profile.priority for profile in own))
         return values | {"demand": wants.demand, "wants": wants, "rank": rank, "queued_at": now}

@@ -11,6 +11,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 HEADER = struct.Struct("!BId")
+MAX_BYTES = 4 << 20  # no stored frame is larger
 
 
 class Kind(IntEnum):

@@ -84,6 +84,11 @@ class Join(Message):
     name: Name
 
 
+class DeviceChange(Message):
+    device: str
+    quarantine: str | None = None  # the reason; None releases
+
+
 class Drain(Message):
     host: str | None = None  # by default, the caller's own
     reason: str | None = Field(default=None, min_length=1, max_length=500)  # None undrains
@@ -123,6 +128,7 @@ class HostStatus(Message):
 
 
 class Registration(Message):
+    name: str
     version: str
     labels: list[str]
     inventory: Inventory
@@ -152,6 +158,8 @@ class Result(Message):
     outputs: dict[str, str] = {}
     annotations: list[Annotation] = []
     summary: str = ""
+    peak_memory_bytes: int | None = None
+    seconds: dict[str, float] = {}  # spent in each of pull, start, steps, halt and cleanup
     touched_by: list[str] = []  # who connected to it, or retried a step
 
     @classmethod
@@ -192,6 +200,7 @@ class Assignment(Message):
     secrets: dict[str, str] = Field(repr=False)
     resources: Resources
     timeout_minutes: float
+    queued_seconds: float = 0
     log_start: int = 0  # the size of the job's log before this attempt
     snapshot: str | None = None
     halt: list[HaltWhen] = []

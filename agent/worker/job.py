@@ -3,11 +3,17 @@
 import asyncio
 import errno
 import json
+import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from agent.containers.cgroup import MemoryGauge
 from agent.protocol.errors import AgentError, JobError
 from agent.protocol.messages import Lease, Phase, Progress, Result
 from agent.protocol.states import Cause, JobState
+from agent.protocol.units import duration
+from agent.protocol.waiting import first_of
 from agent.worker.actions.loader import Actions
 from agent.worker.containers import JobContainers
 from agent.worker.deadlines import Deadlines, Interruption
@@ -23,11 +29,12 @@ from agent.workflow.parse import parse_workflow
 
 # Devices are set aside for a job at once. If its downloads take longer than this, they go back.
 PATIENCE_SECONDS = 0.5
+WATCH_SECONDS = 1
 MAX_OUTPUT_BYTES = 1 << 20
 MAX_REASON_CHARACTERS = 1000
 _FETCHING = Progress(phase=Phase.FETCHING, detail="fetching its images and actions")
 _READY = Progress(phase=Phase.READY, detail="waiting for its devices")
-_CUT_SHORT = (Cause.CANCELLED, Cause.TIMEOUT, Cause.HOST_LOST)
+_CUT_SHORT = (Cause.CANCELLED, Cause.TIMEOUT, Cause.SILENCE, Cause.DEVICE_FAULT, Cause.HOST_LOST)
 
 
 class JobRun:
@@ -40,6 +47,8 @@ class JobRun:
         self.sessions = Sessions(site, self._containers, self._halts)
         self._lease: asyncio.Future[Lease] = asyncio.Future()
         self._outputs: dict[str, str] = {}
+        self._memory = MemoryGauge()
+        self._seconds: dict[str, float] = {}
 
     def grant(self, lease: Lease) -> None:
         if not self._lease.done():  # a daemon that has restarted grants it again
@@ -58,10 +67,12 @@ class JobRun:
         await self.sessions.close()
         if failure and not isinstance(failure, StepFailure):
             self._site.log.error(str(failure))
-        await self._containers.remove(gently=failure is not None and failure.cause in _CUT_SHORT)
+        peak = self._memory.peak_bytes()
+        with self._timed("cleanup"):
+            await self._containers.remove(gently=bool(failure and failure.cause in _CUT_SHORT))
         if self._site.log.failure:
             failure = _as_job_error(self._site.log.failure)
-        return self._result(failure)
+        return self._result(failure, peak)
 
     async def _work(self) -> None:
         site, ledger, assignment = self._site, self._ledger, self._site.assignment
@@ -78,16 +89,15 @@ class JobRun:
         site.folder.create_step_file(EVENT_FILE, event.encode())
         actions = Actions(site, self._containers)
         async with self.deadlines.interruptible():
-            slow = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, site.report, _FETCHING)
-            try:
+            with self._timed("pull"), self._lending_devices_if_slow():
                 await self._containers.prepare(job, ledger.scope(ledger.top))
                 await actions.prepare(job.steps)
-            finally:
-                slow.cancel()
             site.report(_READY)
             lease = await asyncio.shield(self._lease)
             site.report(Progress())
-            ledger.job |= await self._containers.start(lease)
+            with self._timed("start"):
+                ledger.job |= await self._containers.start(lease)
+                self._memory = await self._containers.sandbox.gauge()
 
         steps = StepRunner(
             site,
@@ -96,11 +106,48 @@ class JobRun:
             ledger,
             self.deadlines,
             self._halts,
+            self._memory,
             _defaults(workflow, job),
         )
-        await steps.run(job.steps)
-        await self._halts.if_wanted()
+        with self._timed("steps"):
+            await first_of(steps.run(job.steps), self._watch_log())
+            await self._halts.if_wanted()
+        if self._halts.seconds:
+            self._seconds |= {"halt": self._halts.seconds}
+            self._seconds["steps"] -= self._halts.seconds
         self._collect_outputs(job)
+
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._seconds[phase] = time.monotonic() - began
+
+    @contextmanager
+    def _lending_devices_if_slow(self) -> Iterator[None]:
+        timer = asyncio.get_running_loop().call_later(
+            PATIENCE_SECONDS, self._site.report, _FETCHING
+        )
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    async def _watch_log(self) -> None:
+        """Stop a job that has hung without a word, or whose log cannot be written."""
+        log, minutes, quiet = self._site.log, self._site.settings.jobs.no_output_minutes, 0.0
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            quiet = 0 if log.heard or self._halts.hold else quiet + WATCH_SECONDS
+            log.heard = False
+            if log.failure:
+                error = _as_job_error(log.failure)
+                self.deadlines.interrupt(error.cause, str(error))
+            elif 0 < minutes * 60 <= quiet:
+                reason = f"no output for {duration(minutes * 60)} (jobs.no_output_minutes)"
+                self.deadlines.interrupt(Cause.SILENCE, reason)
 
     def _collect_outputs(self, job: Job) -> None:
         scope = self._ledger.scope(self._ledger.top)
@@ -117,12 +164,14 @@ class JobRun:
                 Cause.WORKFLOW,
             )
 
-    def _result(self, failure: JobError | None) -> Result:
+    def _result(self, failure: JobError | None, peak: int | None) -> Result:
         people = list(self._halts.touched_by)
         result = Result(
             state=JobState.SUCCEEDED,
             reason=f"passed after {', '.join(people)} touched it" if people else None,
             touched_by=people,
+            peak_memory_bytes=peak,
+            seconds=self._seconds,
             outputs=self._outputs,
             annotations=self._ledger.annotations,
             summary=self._ledger.summary,
@@ -156,4 +205,4 @@ def _as_job_error(error: Exception) -> JobError:
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             return JobError("the host's disk is full. Free some space under state_dir.", Cause.DISK)
     traceback.print_exception(error)
-    return JobError(f"the worker failed: {error!r}. The daemon's log has more.", Cause.WORKER)
+    return JobError(f"the worker failed: {error!r}. The daemon's log has more.", Cause.HOST_LOST)

@@ -28,7 +28,7 @@ async def work(folder: JobFolder, listener: socket.socket, settings: Settings) -
     try:
         result = await _run(first.assignment, folder, control, settings)
     except AgentError as error:
-        result = Result.failure(Cause.ENGINE, str(error))
+        result = Result.failure(Cause.HOST_LOST, str(error))
     write_whole(folder.result, result.model_dump_json())
 
 

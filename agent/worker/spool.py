@@ -11,6 +11,7 @@ from agent.worker.masking import Masker
 MAX_MESSAGE_BYTES = 64 << 10
 # The agent's own lines may pass the cap by this much, so that a flooded log still has its ending.
 RESERVE_BYTES = 1 << 20
+_OUTPUT_BYTES = frames.MAX_BYTES // 4
 
 
 class Spool:
@@ -18,6 +19,7 @@ class Spool:
 
     def __init__(self, path: Path, masker: Masker, limit: int, grown: Callable[[], None]) -> None:
         self.masker = masker
+        self.heard = False  # set by any output, for a watcher to clear
         self.failure: OSError | None = None
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         self._limit = limit
@@ -28,19 +30,22 @@ class Spool:
 
     def output(self, masked: bytes) -> None:
         """What a step printed, once it has been through one of the masker's streams."""
-        if not masked or self._capped:
+        self.heard = True
+        if self._capped:
             return
-        if self.size + len(masked) <= self._limit:
-            self._append(Kind.OUTPUT, masked)
+        room = max(0, self._limit - self.size)
+        for start in range(0, min(len(masked), room), _OUTPUT_BYTES):
+            self._append(Kind.OUTPUT, masked[start : min(start + _OUTPUT_BYTES, room)])
+        if len(masked) <= room:
             return
         self._capped = True
-        self._append(Kind.OUTPUT, masked[: max(0, self._limit - self.size)])
         self.warning(
             f"The log has reached its limit of {self._limit:,} bytes (jobs.max_log_size). "
             "The job goes on, and the rest of its output is dropped."
         )
 
     def say(self, kind: Kind, text: str) -> None:
+        self.heard = True
         if self.size <= self._limit + RESERVE_BYTES:
             self._append(kind, self.masker.mask(text.encode(errors="replace"))[:MAX_MESSAGE_BYTES])
 
@@ -76,3 +81,11 @@ class Spool:
 
     def close(self) -> None:
         os.close(self._fd)
+
+
+def cut_to_whole_frames(path: Path) -> None:
+    with path.open("r+b") as spool:
+        whole = 0
+        while length := frames.whole_length(os.pread(spool.fileno(), frames.MAX_BYTES, whole)):
+            whole += length
+        spool.truncate(whole)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+from agent.containers.cgroup import MemoryGauge
 from agent.protocol.errors import AgentError, JobError
 from agent.protocol.frames import Kind
 from agent.protocol.states import Cause
@@ -61,6 +62,7 @@ class StepRunner:
         ledger: Ledger,
         deadlines: Deadlines,
         halts: Halts,
+        memory: MemoryGauge,
         defaults: Defaults,
     ) -> None:
         self._site = site
@@ -69,6 +71,7 @@ class StepRunner:
         self._ledger = ledger
         self._deadlines = deadlines
         self._halts = halts
+        self._memory = memory
         self._defaults = defaults
         self._states: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
         self._posts: dict[tuple[str, ...], tuple[UsesStep, Block, Handler, Hook]] = {}
@@ -143,13 +146,15 @@ class StepRunner:
         limit = turn.step.timeout_minutes
         while True:
             self._site.log.say(Kind.STEP, "  " * len(turn.block.path) + title)
+            kills = self._memory.oom_kills()
             try:
                 async with self._deadlines.limit(limit.number(turn.scope) if limit else None, "it"):
                     return await body(turn)
             except (Interruption, StepFailure):
                 raise  # a step within this one has had its halt
             except AgentError as error:
-                failure = self._logged(title, error)
+                starved = self._memory.oom_kills() > kills
+                failure = self._logged(title, _starved(error) if starved else error)
             excused = turn.tolerant or turn.block.tolerant
             if excused or not await self._halts.after_failure(self._scene(turn, title)):
                 raise failure
@@ -257,6 +262,11 @@ class StepRunner:
             state=self._states[(*turn.block.path, turn.step.id)],
             effects=turn.effects,
         )
+
+
+def _starved(error: AgentError) -> JobError:
+    problem = f"{error}, after the kernel killed a process for lack of memory"
+    return JobError(problem, Cause.OUT_OF_MEMORY)
 
 
 def _text(template: Template | None, scope: Scope) -> str:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import subprocess
 import textwrap
 from contextlib import suppress
@@ -86,7 +87,8 @@ def test_logs_follows_a_running_job(agent):
     reader = agent.spawn("logs", "-f", job)
     assert "before\n" in iter(reader.stdout.readline, "")
     agent.release(job)
-    assert (reader.stdout.read(), reader.wait()) == ("after\n", 0)
+    assert re.fullmatch(r"after\n· Used: peak RAM \d+ .iB\n", reader.stdout.read())
+    assert reader.wait() == 0
 
 
 def test_the_lines_of_parallel_jobs_stay_whole_and_named(agent):

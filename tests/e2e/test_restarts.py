@@ -55,7 +55,7 @@ def test_a_dead_worker_ends_its_job_and_frees_its_devices(agent, engine):
     job = agent.background(f"echo up; {HOLD}", "--runs-on", "gpu-x2")
     agent.wait_for_line(job, "up")
     os.kill(agent.worker(job), signal.SIGKILL)
-    assert agent.wait_for(job, "failed")["cause"] == "worker"
+    assert agent.wait_for(job, "failed")["reason"].startswith("its worker process died")
     until(lambda: not agent.leftovers(engine), "the clean-up")
     agent("exec", "--runs-on", "gpu-x2", "--", "true")
 

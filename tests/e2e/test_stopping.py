@@ -105,4 +105,4 @@ def test_a_killed_container_ends_its_job_with_a_reason(agent, engine):
     job = agent.background(f"echo up; {HOLD}", "--runs-on", "gpu")
     agent.wait_for_line(job, "up")
     agent.containers(engine)[0].kill()
-    assert agent.wait_for(job, "failed")["cause"] == "engine"
+    assert agent.wait_for(job, "failed")["cause"] == "host_lost"

@@ -79,7 +79,7 @@ class Halts:
         self._wanted = (
             "as asked, before its first step" if "start" in site.assignment.halt else None
         )
-        self._used = 0.0
+        self.seconds = 0.0  # halted so far
 
     async def before(self, scene: Scene) -> None:
         self.scene = scene
@@ -128,7 +128,7 @@ class Halts:
                 limit = site.settings.halt.max_jobs
                 site.log.warning(f"Not halting: {limit} jobs are halted here (halt.max_jobs).")
                 return "continue"
-            clock = HaltClock(site.settings.halt, time.time(), self._used)
+            clock = HaltClock(site.settings.halt, time.time(), self.seconds)
             self.hold = hold = Hold(site.log.masked(why), failed, clock)
             if self._people:
                 self.activity()
@@ -139,7 +139,7 @@ class Halts:
                     async with self._deadlines.interruptible():
                         ending = await self._wait(hold)
                 finally:
-                    self.hold, self._used = None, self._used + time.time() - clock.began
+                    self.hold, self.seconds = None, self.seconds + time.time() - clock.began
                     site.report(Progress())
                     await self.audience.close_shells(ending, hold.verdict)
         return hold.verdict or "continue"
