@@ -35,6 +35,8 @@ from agent.protocol.health import HealthOptions
 from agent.protocol.messages import HaltWhen, Name
 from agent.protocol.places import TOKEN, default_state_dir, find_config, read_config
 
+_KEY = re.compile(r""""[^"]*"|'[^']*'|[\w-]+""")
+
 
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
@@ -194,9 +196,10 @@ def load_settings(given: Path | None) -> Settings:
     try:
         return Settings(**values)
     except SettingsError as error:
-        raise UsageError(
-            f"A FLEET_ variable is wrong: {error}. Write lists and tables as JSON."
-        ) from None
+        # The library names only the section.
+        section = "FLEET_" + str(error).split('"')[1].upper()
+        names = " or ".join(name for name in os.environ if name.upper().startswith(section))
+        raise UsageError(f'{names}: write a list or a table as JSON, such as ["a", "b"].') from None
     except ValidationError as error:
         text = file.read_text("utf-8-sig") if file else ""
         raise UsageError("\n".join(_explain(e, file, text) for e in error.errors())) from None
@@ -228,7 +231,7 @@ def _line_of(keys: Sequence[str], text: str) -> int:
     best = (0, -1)
     for number, line in enumerate(text.splitlines(), 1):
         if match := re.match(r"\s*\[+([^\]]+)\]|\s*([^=#]+)=", line):
-            named = [part.strip("\"'") for part in re.findall(r"\"[^\"]*\"|[\w-]+", match[0])]
+            named = [part.strip("\"'") for part in re.findall(_KEY, match[0])]
             table, path = (named, named) if match[1] else (table, table + named)
             if all(ours == theirs for ours, theirs in zip(keys, path, strict=False)):
                 best = max(best, (min(len(path), len(keys)), -number))

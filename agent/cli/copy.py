@@ -72,5 +72,5 @@ def _download(client: Client, job: str, source: str, target: Path) -> int:
             return int(status)
         archive.seek(0)
         name = os.path.basename(source.rstrip("/"))
-        unpack(archive, name, target / name if target.is_dir() else target)
+        unpack(archive, name, target.resolve() / name if target.is_dir() else target)
     return 0

@@ -10,7 +10,7 @@ from agent.protocol.errors import AgentError
 
 def unpack(archive: IO[bytes], name: str, target: Path) -> None:
     """The tar's `name`, and all below it, becomes `target`. Nothing is written anywhere else."""
-    root = target.resolve()
+    root = target.parent.resolve() / target.name  # an earlier copy may have left a link there
     name = "" if name == "." else name
 
     def place(member: str) -> Path:
@@ -27,6 +27,8 @@ def unpack(archive: IO[bytes], name: str, target: Path) -> None:
             for member in tar:
                 path = place(member.name)
                 if member.isdir():
+                    if path.is_symlink():
+                        path.unlink()
                     path.mkdir(exist_ok=True)
                 elif member.issym():
                     path.unlink(missing_ok=True)
