@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 
 from agent.protocol.errors import AgentError
@@ -68,6 +69,7 @@ def _is_held(path: Path) -> bool:
         return os.path.lexists(path) and not _try_lock(_open(path, files), fcntl.LOCK_EX)
 
 
+@cache
 def _path(root: Path, device: str) -> Path:
     # No folder of our own, because it would belong to whichever user came first.
     return root / "run/lock" / f"fleet-agent-{device}.lock"

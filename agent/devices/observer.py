@@ -1,13 +1,10 @@
 """Takes readings. Each has a deadline, and a card that hangs holds up no other."""
 
-import asyncio
 import os
 from collections import deque
 from collections.abc import Iterable, Sequence, Set
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from agent.devices import sysfs
 from agent.devices.backend import Sensor
@@ -18,8 +15,6 @@ from agent.devices.reader import Reader
 from agent.devices.vendors import BACKENDS
 from agent.protocol.devices import Device
 from agent.protocol.health import Reading, Sign, Signal
-
-T = TypeVar("T")
 
 # The census serves every device, so a process that is stuck must not make them all wait long.
 CENSUS_SECONDS = 2
@@ -106,28 +101,21 @@ class Observer:
         """`idle` says that no job is on it, and has its holders looked for. One call at a time."""
         card = self._cards[device.pci]
         (self._idle.add if idle else self._idle.discard)(device.id)
-        answer, census, _ = await asyncio.gather(
-            _within(card.reader, self._seconds),
-            _within(self._census if idle else None, min(self._seconds, CENSUS_SECONDS)),
-            _within(self._log_reader, self._seconds),
-        )
+        counting = self._census.read(min(self._seconds, CENSUS_SECONDS)) if idle else None
+        catching_up = self._log_reader.read(self._seconds)
+        answer = await card.reader.read(self._seconds)
+        await catching_up
         reading, users = answer or (Reading(answered=False), {})
         signals = [*_drained(card.events[device.id]), *self.log.signals(device.pci)]
         if fault := card.absent.get(device.id):
             signals.append(Signal(Sign.DOWN, fault))
         reading = replace(reading, signals=(*signals, *reading.signals))
-        if not idle:
+        if not counting:
             return reading
-        census = census or Census({}, complete=False)
+        census = await counting or Census({}, complete=False)
         pids = users.get(device.id, set()) | census.pids.get(device.id, set())
         holders = name_holders(self._root, pids)
         return replace(reading, holders=holders, all_holders_known=census.complete)
-
-
-async def _within(reader: Reader[T] | None, seconds: float) -> T | None:
-    with suppress(TimeoutError):
-        return await reader.read(seconds) if reader else None
-    return None
 
 
 def _drained(events: deque[Signal]) -> Iterable[Signal]:

@@ -3,8 +3,9 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ class Reader(Generic[T]):
         self._lock = threading.Lock()
         self._next: Future[T] | None = None
         self._busy_since: float | None = None
+        self._batch: asyncio.Task[T | None] | None = None
 
     def request(self) -> Future[T]:
         with self._lock:
@@ -33,12 +35,20 @@ class Reader(Generic[T]):
                 threading.Thread(target=self._serve, name="device-reader", daemon=True).start()
             return self._next
 
-    async def read(self, seconds: float) -> T:
-        """Raises TimeoutError, and at once if an earlier run is already overdue."""
+    def read(self, seconds: float) -> Awaitable[T | None]:
+        """None if it takes too long, and at once if an earlier run is already overdue."""
+        # All who ask in one turn of the event loop share one request.
+        self._batch = self._batch or asyncio.create_task(self._answer(seconds))
+        return asyncio.shield(self._batch)
+
+    async def _answer(self, seconds: float) -> T | None:
+        self._batch = None
         if (since := self._busy_since) and time.monotonic() - since >= seconds:
-            raise TimeoutError
-        async with asyncio.timeout(seconds):
-            return await asyncio.wrap_future(self.request())
+            return None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                return await asyncio.wrap_future(self.request())
+        return None
 
     def _serve(self) -> None:
         while future := self._claim():

@@ -68,8 +68,8 @@ class Ledger:
         tag = "" if root == Path("/") else f"-{hashlib.sha256(bytes(root)).hexdigest()[:8]}"
         self._path = state_dir / f"devices{tag}.json"
         self._boot = sysfs.text(root / "proc/sys/kernel/random/boot_id")
-        self._wanted: list[Entry] = []
-        self._stored: list[Entry] | None = []
+        self._wanted: dict[str, Entry] = {}
+        self._stored: dict[str, Entry] = {}
         self._writer = Reader(self._write)
 
     def load(self) -> list[Entry]:
@@ -83,29 +83,30 @@ class Ledger:
                 f"Cannot read {self._path}: {cause}. "
                 "Remove it to start afresh, which forgets every quarantine."
             ) from None
-        self._stored = stored.entries if stored.boot == self._boot else None
         records = (replace(e.record, failures=0, unsettled_since=None) for e in stored.entries)
         return [
             Entry(entry.device, record if stored.boot == self._boot else after_reboot(record))
             for entry, record in zip(stored.entries, records, strict=True)
         ]
 
+    def holds(self, entry: Entry) -> bool:
+        return self._stored.get(entry.device.id) == entry
+
     async def save(self, entries: list[Entry]) -> None:
-        """A full disk stops nothing: the next call tries again."""
-        if entries == self._wanted == self._stored:
-            return
-        self._wanted = entries
+        """A full or slow disk stops nothing. What it did not take, the ledger does not hold."""
+        self._wanted = {entry.device.id: entry for entry in entries}
         try:
             await self._writer.read(WRITE_SECONDS)
         except OSError as error:
-            log.error("devices_not_saved", path=str(self._path), error=error.strerror or "timeout")
+            log.error("devices_not_saved", path=str(self._path), error=error.strerror)
 
     def _write(self) -> None:
         if (entries := self._wanted) == self._stored:
             return
+        stored = _Stored(self._boot, list(entries.values()))
         draft = self._path.with_suffix(".draft")
         with draft.open("wb") as file:
-            file.write(TypeAdapter(_Stored).dump_json(_Stored(self._boot, entries), indent=1))
+            file.write(TypeAdapter(_Stored).dump_json(stored, indent=1))
             file.flush()
             os.fsync(file.fileno())  # a sick device often ends in a power cycle
         draft.rename(self._path)

@@ -252,9 +252,9 @@ class Monitor:
         return self._options.idle_seconds
 
     async def _check(self, ids: Iterable[str]) -> None:
-        slots = self._roster.slots
-        if checks := [self._read(slots[id]) for id in ids if id in slots]:
-            await asyncio.gather(*checks)
+        slots = [slot for id in ids if (slot := self._roster.slots.get(id))]
+        await asyncio.gather(*map(self._read, slots))
+        if not all(map(self._roster.is_saved, slots)):
             await self._roster.save()
 
     async def _read(self, slot: Slot) -> None:

@@ -135,14 +135,14 @@ class Roster:
             log.info("device_released", device=slot.device.id)
         self._changed()
 
+    def is_saved(self, slot: Slot) -> bool:
+        return self._ledger.holds(Entry(slot.device, slot.record))
+
     async def save(self) -> None:
         await self._ledger.save(self._entries())
 
     async def _discover(self) -> Inventory | None:
-        try:
-            return await self._discovery.read(self._options.read_seconds * DISCOVERY_READS)
-        except TimeoutError:
-            return None
+        return await self._discovery.read(self._options.read_seconds * DISCOVERY_READS)
 
     def _entries(self) -> list[Entry]:
         return [Entry(slot.device, slot.record) for slot in self.slots.values()]
