@@ -45,7 +45,7 @@ class Record(Message):
     repository: str
     profile: str | None
     queued_seconds: float
-    devices: list[str] | None = None  # its lease, while the worker has it
+    lease: Lease | None = None  # while the worker has it
     concluded: bool = False  # the lease is over, and the log and the result are final
 
 
@@ -56,7 +56,7 @@ class Attempt:
         self.progress = Progress()
         self.cancel: Cancel | None = None
         self.log = log.bind(job=record.job, ticket=record.ticket)
-        self.has_devices = record.devices is not None or record.concluded  # set aside, or granted
+        self.has_devices = record.lease is not None or record.concluded  # set aside, or granted
         self.nudged = asyncio.Event()  # it may be able to get, or have to give back, its devices
         self.vacated = asyncio.Event()  # it has no containers or devices any more
         self._worker: asyncio.StreamWriter | None = None
@@ -119,7 +119,7 @@ class Attempt:
                 reader, self._worker = await asyncio.open_unix_connection(address)
             try:
                 self.tell(Instruction(assignment=assignment))
-                self.tell(Instruction(cancel=self.cancel))
+                self.tell(Instruction(lease=self.record.lease, cancel=self.cancel))
                 while True:
                     line = (await reader.readuntil()).strip()
                     yield Progress.model_validate_json(line) if line else None
@@ -139,7 +139,7 @@ class Attempt:
         self.tell(Instruction(cancel=cancel))
 
     def grant(self, lease: Lease) -> None:
-        self.record = self.record.model_copy(update={"devices": lease.devices})
+        self.record = self.record.model_copy(update={"lease": lease})
         self.save()
         self.progress = Progress()
         self.log.info("job_leased", devices=lease.devices)
@@ -147,7 +147,7 @@ class Attempt:
 
     def conclude(self, result: Result, lines: Sequence[tuple[Kind, str]]) -> None:
         """A full disk loses these lines. The result still reaches the hub, from memory."""
-        self.record = self.record.model_copy(update={"devices": None, "concluded": True})
+        self.record = self.record.model_copy(update={"lease": None, "concluded": True})
         with suppress(OSError):
             if not self.folder.result.exists():  # the worker may have died in mid-frame
                 cut_to_whole_frames(self.folder.log)

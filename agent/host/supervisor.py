@@ -12,7 +12,8 @@ import structlog
 from agent.config import Settings
 from agent.containers.engine import Engine, EngineError
 from agent.devices.requests import Request, request_for
-from agent.host import epilogue, metrics
+from agent.host import epilogue
+from agent.host.accounts import Accounts
 from agent.host.attempt import Attempt
 from agent.host.health.monitor import Monitor
 from agent.host.shipping import Shipper
@@ -49,6 +50,8 @@ class Host:
 class Supervisor:
     def __init__(self, host: Host) -> None:
         self.attempts: dict[str, Attempt] = {}  # by ticket, oldest first
+        self.shippers: dict[str, Shipper] = {}  # likewise
+        self.accounts = Accounts()
         self._host = host
         self._state_dir = host.settings.state_dir
         self._jobs = host.settings.state_dir / "jobs"
@@ -60,8 +63,8 @@ class Supervisor:
         found = {path: Attempt.load(path) for path in self._jobs.iterdir()}
         for attempt in sorted(filter(None, found.values()), key=lambda a: a.record.started):
             attempt.log.info("job_adopted")
-            if attempt.record.devices is not None:
-                self._host.devices.resume(attempt.record.job, attempt.record.devices)
+            if lease := attempt.record.lease:
+                self._host.devices.resume(attempt.record.job, lease.devices)
             self._watch(attempt, None)
         for path in (path for path, attempt in found.items() if not attempt):
             await self._sweep(JobFolder(path))
@@ -75,6 +78,7 @@ class Supervisor:
     def start(self, assignment: Assignment) -> None:
         attempt = Attempt.create(self._jobs, assignment)
         attempt.log.info("job_started", name=assignment.name)
+        self.accounts.job_started(attempt.record)
         self._watch(attempt, assignment)
 
     def nudge(self) -> None:
@@ -84,7 +88,7 @@ class Supervisor:
 
     def device_went_bad(self, job: str, fault: Fault) -> None:
         for attempt in self.attempts.values():
-            if attempt.record.job == job and attempt.record.devices is not None:
+            if attempt.record.job == job and attempt.record.lease:
                 attempt.stop(Cancel(count=2, cause=Cause.DEVICE_FAULT, reason=fault.reason))
 
     def _watch(self, attempt: Attempt, assignment: Assignment | None) -> None:
@@ -98,7 +102,7 @@ class Supervisor:
         self, attempt: Attempt, assignment: Assignment | None, earlier: list[Attempt]
     ) -> None:
         host, ticket = self._host, attempt.record.ticket
-        shipper = Shipper(host.hub, ticket, attempt.folder.log)
+        shipper = self.shippers[ticket] = Shipper(host.hub, ticket, attempt.folder.log)
         shipping = host.tasks.create_task(shipper.run())
         for other in earlier:
             await other.vacated.wait()
@@ -117,7 +121,7 @@ class Supervisor:
         with suppress(RefusedError):  # the hub has written this attempt off
             await persistently(partial(self._report, ticket, result))
         await cleanup.remove_tree(attempt.folder.path)
-        del self.attempts[ticket]
+        del self.attempts[ticket], self.shippers[ticket]
         host.report()
 
     async def _follow(
@@ -143,13 +147,14 @@ class Supervisor:
         """Set devices aside unless the worker is downloading, and grant them when it is ready."""
         devices, record = self._host.devices, attempt.record
         try:
-            while not attempt.cancel:
+            while not (attempt.cancel or attempt.record.lease):
+                await attempt.nudged.wait()
                 attempt.nudged.clear()
-                phase, granted = attempt.progress.phase, attempt.record.devices is not None
+                phase = attempt.progress.phase
                 if phase is Phase.FETCHING:
                     attempt.has_devices = False
                     devices.give_back(record.job)
-                elif phase is Phase.READY or not granted:
+                else:
                     lease = await devices.take(record.job, record.requests)
                     attempt.has_devices = lease is not None
                     if lease and phase is Phase.READY:
@@ -158,7 +163,6 @@ class Supervisor:
                     elif not lease:
                         self._require_working_devices(attempt)
                 self._host.report()
-                await attempt.nudged.wait()
         except AgentError as error:
             cause = error.cause if isinstance(error, JobError) else Cause.HOST_LOST
             attempt.stop(Cancel(count=2, cause=cause, reason=str(error)))
@@ -186,13 +190,13 @@ class Supervisor:
         if attempt.record.concluded:  # by an earlier daemon
             return result
         usage, fault = devices.usage(job), None
-        if attempt.record.devices is None:
+        if attempt.record.lease is None:
             devices.give_back(job)
         else:
             fault = await devices.finish(job, failed=result.state is JobState.FAILED)
         result = epilogue.blamed(result, fault)
         attempt.conclude(result, epilogue.lines(result, usage, fault))
-        metrics.job_ended(attempt.record, result, usage, time.time())
+        self.accounts.job_ended(attempt.record, result, usage, time.time())
         attempt.log.info("job_finished", state=result.state.value, reason=result.reason)
         return result
 
