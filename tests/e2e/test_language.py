@@ -175,11 +175,14 @@ MATRIX = """
 
 
 def test_a_matrix_from_an_earlier_job_picks_each_legs_devices_and_image(agent):
+    out = agent.run(MATRIX)
     assert {
         "[test (1, unit)] 1 cards, user 0, 0",
         "[test (1, model)] 1 cards, user 1234, 1",
         "[test (2, model)] 2 cards, user 1234, 2",
-    } == {line for line in lines(agent.run(MATRIX)) if re.search(r"\] \d cards", line)}
+    } <= set(lines(out))
+    legs = ["test (1, unit)", "test (1, model)", "test (2, model)"]
+    assert list(closing_list(out)) == ["plan", *legs, "docs"]
 
 
 def test_one_job_and_one_leg_run_with_what_they_need(agent):
@@ -363,6 +366,15 @@ def test_a_payload_from_a_file_is_used_as_it_is(agent):
     out = agent.run(DISPATCH, "--event", "pull_request", "--payload", "event.json")
     assert "pull_request refs/pull/42/merge gpu,größe" in lines(out)
     assert printed_json(out, "payload") == payload
+
+
+@pytest.mark.parametrize(
+    ("inputs", "cards"), [(None, 1), ({"Suite": "fast", "cards": "2", "profile": None}, 2)]
+)
+def test_the_command_line_adds_to_a_payloads_inputs(agent, inputs, cards):
+    write_files(agent.project, {"event.json": json.dumps({"inputs": inputs})})
+    out = agent.run(DISPATCH, "--payload", "event.json", "--input", "suite=full")
+    assert printed_json(out, "typed") == {"suite": "full", "cards": cards, "profile": False}
 
 
 def test_a_dry_run_shows_the_graph_with_devices_and_images_and_runs_nothing(agent):
