@@ -67,7 +67,7 @@ def test_doubts_skips_and_failures_carry_on_to_later_jobs():
         "broken": "fails",
         "report": "runs",
     }
-    assert found["after-maybe"].reason == "Whether it runs depends on 'setup'."
+    assert found["after-maybe"].reason == "that depends on 'setup'"
     assert "'never' was skipped" in found["after-never"].reason
 
 
