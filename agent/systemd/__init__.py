@@ -1,0 +1,1 @@
+"""What the agent says to systemd, and takes from it."""
