@@ -9,6 +9,7 @@ WHEELHOUSE := .cache/wheelhouse/.ready
 .PHONY: test lint demo bench pins
 
 test: lint $(WHEELHOUSE)
+	@scripts/setup-deploy
 	scripts/testbed pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
 
 lint: $(VENV) $(TOOLS)
