@@ -186,6 +186,12 @@ class Resources(Message):
     grants: Grants = Grants()
 
 
+class RunnerJob(Message):
+    """In place of a workflow: GitHub's own runner takes one job. `runner.py` has the exchange."""
+
+    scale_set: str
+
+
 class Assignment(Message):
     """One attempt at a job. The workflow travels as text, which every version can read."""
 
@@ -193,11 +199,12 @@ class Assignment(Message):
     attempt: int
     run: str
     name: str
-    file: str
-    source: str
-    key: str
+    file: str = ""
+    source: str = ""
+    key: str = ""
+    runner: RunnerJob | None = None
     contexts: dict[str, Any]
-    secrets: dict[str, str] = Field(repr=False)
+    secrets: dict[str, str] = Field(default={}, repr=False)
     resources: Resources
     timeout_minutes: float
     queued_seconds: float = 0

@@ -47,6 +47,7 @@ class Cause(StrEnum):
     ENGINE = "engine"
     WORKER = "worker"
     HOST_LOST = "host_lost"
+    RUNNER = "runner"  # GitHub's: it cannot be fetched, does not connect, or is too old
 
 
 # Not the job's doing, so it may be tried again.
