@@ -43,6 +43,7 @@ runs = Table(
     Column("options", JSON, nullable=False),
     Column("secrets", LargeBinary),  # encrypted, and erased when the run ends
     Column("snapshot", Text),  # likewise removed
+    Column("revision", Text),  # drawn anew at each change of its plan
     Column("created_at", Double, nullable=False),
     Column("finished_at", Double),
     Index("runs_by_snapshot", "snapshot"),
@@ -84,7 +85,7 @@ jobs = Table(
     Column("started_at", Double),
     Column("finished_at", Double),
     Index("jobs_by_run", "run", "number", unique=True),
-    Index("jobs_by_state", "state", "run", "number"),
+    Index("jobs_by_state", "state", "listed", "rank", "run", "number"),
     Index("jobs_by_host", "host", "state"),
     Index("jobs_by_demand", "demand", "rank", "run", "number"),
     Index("jobs_by_group", "concurrency_group"),

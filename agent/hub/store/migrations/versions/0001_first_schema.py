@@ -39,6 +39,7 @@ def upgrade() -> None:
         sa.Column("options", sa.JSON(), nullable=False),
         sa.Column("secrets", sa.LargeBinary(), nullable=True),
         sa.Column("snapshot", sa.Text(), nullable=True),
+        sa.Column("revision", sa.Text(), nullable=True),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("finished_at", sa.Double(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
@@ -103,7 +104,7 @@ def upgrade() -> None:
     op.create_index("jobs_by_group", "jobs", ["concurrency_group"], unique=False)
     op.create_index("jobs_by_host", "jobs", ["host", "state"], unique=False)
     op.create_index("jobs_by_run", "jobs", ["run", "number"], unique=True)
-    op.create_index("jobs_by_state", "jobs", ["state", "run", "number"], unique=False)
+    op.create_index("jobs_by_state", "jobs", ["state", "listed", "rank", "run", "number"])
     op.create_index(
         "one_holder_per_group",
         "jobs",
