@@ -2,9 +2,10 @@
 
 import asyncio
 import os
+import struct
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from http import HTTPStatus
 from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
@@ -22,6 +23,8 @@ Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 DEFAULT_ADDRESS = "unix:///var/run/docker.sock"
 # Removing a container that wrote a hundred gigabytes takes minutes.
 CALL_TIMEOUT = 600
+GONE = "The container engine stopped answering. Check Docker."
+_FRAME_HEADER = struct.Struct("!BxxxI")
 
 
 class EngineError(JobError):
@@ -35,7 +38,7 @@ class EngineError(JobError):
 class Engine:
     def __init__(self, address: str, api: docker.APIClient) -> None:
         self.api = api
-        self._address = urlsplit(address)
+        self.address = urlsplit(address)
         self._threads = ThreadPoolExecutor(8, "engine")
 
     @classmethod
@@ -65,7 +68,7 @@ class Engine:
         except DockerException as error:
             raise EngineError(str(error)) from error
         except OSError as error:
-            raise EngineError("The container engine stopped answering. Check Docker.") from error
+            raise EngineError(GONE) from error
 
     async def find_image(self, name: str) -> Json | None:
         try:
@@ -75,12 +78,16 @@ class Engine:
                 return None
             raise
 
-    async def start(self, name: str, config: Json) -> str:
+    async def create(self, name: str, config: Json) -> str:
         created = await uninterrupted(
             self.call(self.api.create_container_from_config, config, name)
         )
-        await uninterrupted(self.call(self.api.start, created["Id"]))
         return str(created["Id"])
+
+    async def start(self, name: str, config: Json) -> str:
+        container = await self.create(name, config)
+        await uninterrupted(self.call(self.api.start, container))
+        return container
 
     async def create_network(self, name: str, bridge: str, labels: Mapping[str, str]) -> None:
         options = {"com.docker.network.bridge.name": bridge}
@@ -97,24 +104,31 @@ class Engine:
         created = await self.call(self.api.exec_create, container, argv, **options)
         return str(created["Id"])
 
+    def start_exec(
+        self, exec_id: str, *, tty: bool = False
+    ) -> AbstractAsyncContextManager[Streams]:
+        return self._streams(f"exec/{exec_id}/start", '{"Tty": true}' if tty else "{}")
+
+    def attach(self, container: str) -> AbstractAsyncContextManager[Streams]:
+        return self._streams(f"containers/{container}/attach?stream=1&stdout=1&stderr=1", "")
+
     @asynccontextmanager
-    async def start_exec(self, exec_id: str, *, tty: bool = False) -> AsyncIterator[Streams]:
-        """The exec's streams. The SDK drops output that comes with the headers (docker-py#3332)."""
-        address = self._address
+    async def _streams(self, path: str, body: str) -> AsyncIterator[Streams]:
+        """The SDK drops output that comes with the headers (docker-py#3332)."""
+        address = self.address
         try:
             if address.scheme == "unix":
                 reader, writer = await asyncio.open_unix_connection(address.path, limit=1 << 20)
             else:
                 reader, writer = await asyncio.open_connection(address.hostname, address.port)
-            body = '{"Tty": true}' if tty else "{}"
             writer.write(
-                f"POST /v{self.api.api_version}/exec/{exec_id}/start HTTP/1.1\r\nHost: docker\r\n"
+                f"POST /v{self.api.api_version}/{path} HTTP/1.1\r\nHost: docker\r\n"
                 "Connection: Upgrade\r\nUpgrade: tcp\r\nContent-Type: application/json\r\n"
                 f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
             )
             status = int((await reader.readuntil(b"\r\n\r\n")).split()[1])
         except (OSError, asyncio.IncompleteReadError) as error:
-            raise EngineError("The container engine stopped answering. Check Docker.") from error
+            raise EngineError(GONE) from error
         try:
             if status not in (101, 200):
                 raise EngineError(f"The engine would not start a process (HTTP {status}).", status)
@@ -132,15 +146,17 @@ class Engine:
         return int(state["ExitCode"])
 
     async def label_values(self, having: Mapping[str, str], label: str) -> set[str]:
-        """The values of `label` on all containers, networks and volumes that match `having`."""
+        """The values of `label` on all that matches `having`."""
         found = await self.call(self._labelled, having)
-        return {item["Labels"][label] for items in found for item in items}
+        return {
+            item["Labels"][label] for items in found for item in items if label in item["Labels"]
+        }
 
     async def remove(self, labels: Mapping[str, str]) -> None:
         """Remove what carries these labels. A failed call may have taken effect, so we ask."""
 
         def remove_all() -> None:
-            containers, networks, volumes = self._labelled(labels)
+            containers, networks, volumes, images = self._labelled(labels)
             for container in containers:
                 with suppress(NotFound):
                     self.api.remove_container(container["Id"], v=True, force=True)
@@ -150,20 +166,33 @@ class Engine:
             for volume in volumes:
                 with suppress(NotFound):
                     self.api.remove_volume(volume["Name"])
+            for image in images:
+                with suppress(NotFound):
+                    self.api.remove_image(image["Id"], force=True)
 
         await self.call(remove_all)
 
-    def _labelled(self, labels: Mapping[str, str]) -> tuple[list[Json], list[Json], list[Json]]:
+    def _labelled(self, labels: Mapping[str, str]) -> tuple[list[Json], ...]:
         filters: Json = {"label": [f"{name}={value}" for name, value in labels.items()]}
         return (
             self.api.containers(all=True, filters=filters),
             self.api.networks(filters=filters),
             self.api.volumes(filters=filters)["Volumes"] or [],
+            self.api.images(filters=filters),
         )
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self.api.close()
+
+
+async def frames(reader: asyncio.StreamReader) -> AsyncIterator[tuple[bool, bytes]]:
+    """The pieces of a process's output, and whether each is from standard error."""
+    with suppress(asyncio.IncompleteReadError, ConnectionError):
+        while True:
+            stream, size = _FRAME_HEADER.unpack(await reader.readexactly(_FRAME_HEADER.size))
+            if size:
+                yield stream == 2, await reader.readexactly(size)
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:

@@ -1,11 +1,13 @@
 """Getting an image onto the host, with progress."""
 
 import asyncio
+import re
 import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Literal
 
+from docker.auth import split_repo_name
 from docker.utils import parse_repository_tag
 
 from agent.containers.engine import Engine, EngineError, Json
@@ -24,6 +26,19 @@ def aliased(image: str, aliases: Mapping[str, str]) -> str:
     if (alias := aliases.get(repository)) is None:
         return image
     return alias if parse_repository_tag(alias)[1] or not tag else alias + image[len(repository) :]
+
+
+def short_name(image: str) -> str:
+    """The name as the engine lists it: with a digest or else a tag, and without Docker Hub's."""
+    name, _, digest = image.partition("@")
+    repository, tag = parse_repository_tag(
+        re.sub(r"^((index\.)?docker\.io/)?(library/)?", "", name)
+    )
+    return f"{repository}@{digest}" if digest else f"{repository}:{tag or 'latest'}"
+
+
+def same_registry(one: str, other: str) -> bool:
+    return bool(split_repo_name(one)[0] == split_repo_name(other)[0])
 
 
 class Progress:
@@ -61,6 +76,8 @@ async def pull(
         reported = time.monotonic()
         engine.api.reload_config()
         auth = dict(login) if login else None
+        if "@" in image:  # the engine serves a digest that it knows without asking the registry
+            engine.api.inspect_distribution(image, auth)  # type: ignore[no-untyped-call]
         for message in engine.api.pull(image, stream=True, decode=True, auth_config=auth):
             if abandoned.is_set():
                 return
@@ -76,8 +93,9 @@ async def pull(
         await engine.call(follow)
     except EngineError as error:
         raise JobError(
-            f"Cannot pull {image}: {error}\nCheck its name. For a private image, run "
-            "`docker login` as the agent's user; to use a mirror, set containers.image_aliases.",
+            f"Cannot pull {image}: {error}\nCheck its name. For a private image, give its "
+            "`credentials`, or run `docker login` as the agent's user; to use a mirror, set "
+            "containers.image_aliases.",
             Cause.IMAGE_PULL,
         ) from error
     finally:

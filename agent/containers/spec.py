@@ -16,7 +16,7 @@ LARGE_SHM_BYTES = 16 << 30
 class Spec:
     image: str
     labels: Mapping[str, str]
-    network: str  # a network's name, "none" or "host"
+    network: str  # a network's name, "none", "host" or "container:ID"
     passthrough: Passthrough
     options: ContainerOptions
     volume_prefix: str
@@ -40,11 +40,11 @@ def create_request(spec: Spec) -> Json:
         "User": options.user,
         "Hostname": options.hostname,
         "WorkingDir": options.workdir or spec.workdir,
-        "Healthcheck": options.healthcheck,
+        "Healthcheck": {"Test": ["NONE"]},  # the engine would keep its command and its output
         "Labels": dict(spec.labels),
         "HostConfig": _host_config(spec),
     }
-    if spec.network not in ("none", "host"):
+    if spec.network.partition(":")[0] not in ("none", "host", "container"):
         endpoint = {"Aliases": [*spec.aliases, *options.aliases]}
         request["NetworkingConfig"] = {"EndpointsConfig": {spec.network: endpoint}}
     return request

@@ -1,6 +1,9 @@
 """Composite actions, and where actions come from."""
 
+import threading
+from base64 import b64encode
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -124,3 +127,20 @@ def test_an_action_that_cannot_be_had_fails_only_its_own_step(agent):
     assert said(out) == ["reached"]
     assert [problem for problem in problems.values() if problem not in out] == []
     assert "acme/skipped" not in out
+
+
+def test_actions_are_fetched_with_the_jobs_token(new_agent):
+    shown = []
+
+    class Refuse(BaseHTTPRequestHandler):
+        def do_GET(self):
+            shown.append(self.headers["Authorization"])
+            self.send_error(404)
+
+    with HTTPServer(("127.0.0.1", 0), Refuse) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        agent = new_agent(actions={"base_url": f"http://127.0.0.1:{server.server_port}"})
+        workflow = one_job([{"uses": "acme/private@v1"}])
+        agent.run(workflow, "--secret", "GITHUB_TOKEN=the-token", status=1)
+        server.shutdown()
+    assert shown == [f"Basic {b64encode(b'x-access-token:the-token').decode()}"]

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from agent.protocol.errors import AgentError, JobError
 from agent.protocol.states import Cause
+from agent.worker.actions.docker import DockerActions
 from agent.worker.actions.javascript import JavaScriptActions
 from agent.worker.actions.sources import Packages, Source, Workspace, find_override
 from agent.worker.builtin import find_builtin
@@ -38,6 +39,7 @@ class Actions:
         self._site = site
         self._containers = containers
         self._packages = Packages(site, containers)
+        self._docker = DockerActions(site, containers)
         self._javascript = JavaScriptActions(site, containers)
         self._fetched: Once[Handler] = Once()
         self._prepared: dict[Uses, Handler | None] = {}
@@ -88,7 +90,7 @@ class Actions:
     async def _fetch(self, uses: RemoteAction | DockerImage) -> Handler:
         async def fetch() -> Handler:
             if isinstance(uses, DockerImage):
-                raise JobError(f"{uses} is a Docker action, which cannot run here.", Cause.WORKFLOW)
+                return self._docker.bare(await self._containers.image(uses.image))
             if handler := await self._read(uses, await self._packages.get(uses)):
                 return handler
             raise JobError(f"{uses} {_NO_MANIFEST}. Check its path and its ref.", Cause.WORKFLOW)
@@ -117,6 +119,8 @@ class Actions:
             if (text := await source.read(posixpath.normpath(f"{folder}/{name}"))) is not None:
                 action = parse_action(text.decode(errors="replace"), f"{uses}/{name}")
                 return await self._handler(uses, action, source, folder)
+        if image := await self._docker.build(uses, source, f"{folder}/Dockerfile"):
+            return self._docker.bare(image)
         return None
 
     async def _handler(self, uses: Uses, action: Action, source: Source, folder: str) -> Handler:
@@ -127,7 +131,7 @@ class Actions:
             case JavaScript():
                 handler = await self._javascript.handler(action.runs, source, path)
             case Docker():
-                raise JobError(f"{uses} is a Docker action, which cannot run here.", Cause.WORKFLOW)
+                handler = await self._docker.handler(uses, action.runs, source, folder)
         return replace(handler, action=action, path=path)
 
 

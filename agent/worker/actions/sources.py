@@ -19,6 +19,7 @@ from agent.worker.containers import JobContainers
 from agent.worker.folder import WORK
 from agent.worker.once import Once
 from agent.worker.site import Site
+from agent.worker.tail import Tail
 from agent.worker.transfer import unpack
 from agent.workflow.model import RemoteAction
 
@@ -34,8 +35,8 @@ class Source(Protocol):
 
     async def read(self, path: str) -> bytes | None: ...
 
-    async def archive(self, folder: str) -> Path:
-        """A tar on the host that holds at least `folder`."""
+    async def archive(self, folder: str) -> tuple[Path, str]:
+        """A tar on the host, and the path of `folder` in it."""
 
     async def install(self) -> None: ...
 
@@ -49,20 +50,15 @@ class Workspace:
     async def read(self, path: str) -> bytes | None:
         return self._site.folder.read(f"{self.root}/{path}", MAX_FILE_BYTES)
 
-    async def archive(self, folder: str) -> Path:
+    async def archive(self, folder: str) -> tuple[Path, str]:
         """The job's own `tar` makes it, so no link leads to a file of the host."""
-        file, complaint = _new_archive(self._site), bytearray()
-
-        async def listen(chunks: AsyncIterator[bytes]) -> None:
-            async for chunk in chunks:
-                complaint[:] = (complaint + chunk)[-1000:]
-
-        process = Process(["tar", "-cf", "-", f"./{folder}/."], self.root)
+        file, complaint = _new_archive(self._site), Tail(self._site.log.masker)
+        process = Process(["tar", "-cf", "-", "."], f"{self.root}/{folder}")
         if await self._containers.sandbox.run(
-            process, listen, stdout=lambda chunks: _save(chunks, file, folder)
+            process, complaint.take, stdout=lambda chunks: _save(chunks, file, folder)
         ):
-            raise JobError(f"Cannot read ./{folder}: {complaint.decode(errors='replace').strip()}")
-        return file
+            raise JobError(f"Cannot read ./{folder}: {complaint}")
+        return file, "."
 
     async def install(self) -> None:
         """It is there already."""
@@ -80,8 +76,8 @@ class Package:
     async def read(self, path: str) -> bytes | None:
         return await asyncio.to_thread(read_member, self._file, path)
 
-    async def archive(self, folder: str) -> Path:
-        return self._file
+    async def archive(self, folder: str) -> tuple[Path, str]:
+        return self._file, folder
 
     async def install(self) -> None:
         async def chunks() -> AsyncIterator[bytes]:
