@@ -33,6 +33,7 @@ from agent.protocol.errors import UsageError, did_you_mean
 from agent.protocol.grants import Grants
 from agent.protocol.health import HealthOptions
 from agent.protocol.messages import HaltWhen, Name
+from agent.protocol.metrics import MAX_SEND_SECONDS
 from agent.protocol.places import TOKEN, default_state_dir, find_config, read_config
 
 _KEY = re.compile(r""""[^"]*"|'[^']*'|[\w-]+""")
@@ -122,6 +123,7 @@ class Storage(Section):
 
 class Metrics(Section):
     listen: Address = "127.0.0.1:9464"
+    send_seconds: float = Field(default=15, gt=0, le=MAX_SEND_SECONDS)
 
 
 class Hub(Section):

@@ -19,15 +19,17 @@ def job_id(_: click.Context, __: click.Parameter, value: str) -> str:
     return quote(value, safe="")
 
 
-def jobs_table(jobs: Iterable[Json], *, hosts: bool = False) -> str:
-    def row(job: Json) -> list[object]:
-        since, reason, now = job["started_at"] or job.get("queued_at"), job["reason"], time.time()
-        took = since and text.duration((job.get("finished_at") or now) - since)
-        if job["halted_until"]:
-            reason += f" ({text.duration(job['halted_until'] - now)} left)"
-        return [job["id"], job["name"], job["state"], *[job["host"]] * hosts, took, reason]
+def job_row(job: Json, hosts: bool) -> list[object]:
+    since, reason, now = job["started_at"] or job.get("queued_at"), job["reason"], time.time()
+    took = since and text.duration((job.get("finished_at") or now) - since)
+    if job["halted_until"]:
+        reason += f" ({text.duration(job['halted_until'] - now)} left)"
+    return [job["id"], job["name"], job["state"], *[job["host"]] * hosts, took, reason]
 
-    return text.table(["JOB", "NAME", "STATE", *["HOST"] * hosts, "TIME", "REASON"], map(row, jobs))
+
+def jobs_table(jobs: Iterable[Json], *, hosts: bool = False) -> str:
+    headings = ["JOB", "NAME", "STATE", *["HOST"] * hosts, "TIME", "REASON"]
+    return text.table(headings, (job_row(job, hosts) for job in jobs))
 
 
 @click.command()

@@ -1,7 +1,7 @@
 """`agent status`."""
 
-import time
 from collections import Counter
+from functools import partial
 
 import click
 
@@ -11,12 +11,10 @@ from agent.cli.jobs import jobs_table
 from agent.cli.options import config_option, json_option
 from agent.cli.text import Json
 
-REFRESH_SECONDS = 1
-
 
 @click.command()
 @click.option("--fleet", is_flag=True, help="Show every host.")
-@click.option("--watch", is_flag=True, help="Keep it up to date until Ctrl-C.")
+@click.option("--watch", is_flag=True, help="A live view, with utilisation, until Ctrl-C.")
 @json_option
 @config_option
 def status(fleet: bool, watch: bool, as_json: bool) -> None:
@@ -27,17 +25,15 @@ def status(fleet: bool, watch: bool, as_json: bool) -> None:
       agent status --watch
     """
     client = find_hub(prefer_daemon=not fleet)
-    while True:
-        view = client.call("GET", "/fleet" if fleet else "/status")
-        if as_json:
-            text.print_json(view)
-        else:
-            if watch:
-                click.clear()
-            click.echo(render(view))
-        if not watch:
-            return
-        time.sleep(REFRESH_SECONDS)
+    fetch = partial(client.call, "GET", "/fleet" if fleet else "/status")
+    if watch:
+        from agent.cli.watch import keep_showing  # rich would double the time of a plain status
+
+        keep_showing(fetch, None if as_json else render)
+    elif as_json:
+        text.print_json(fetch())
+    else:
+        click.echo(render(fetch()))
 
 
 def render(view: Json) -> str:
@@ -49,30 +45,31 @@ def render(view: Json) -> str:
 
 def _host(view: Json, names: dict[str, str]) -> list[str]:
     host = view["host"]
-    facts = f"{host['platform']}, {host['cpus']} CPUs, {text.size(host['memory_bytes'])}"
     lines = [f"{text.styled(host['name'], bold=True)}  {text.state(host['state'])}  "]
-    lines[0] += text.printable(facts)
+    lines[0] += text.printable(text.machine(host))
     labels = host["labels"] and f"Labels: {', '.join(host['labels'])}"
     lines += [text.printable(line) for line in (host["reason"], labels, *host["notes"]) if line]
 
     def row(device: Json) -> list[object]:
         memory = device["memory_bytes"] and text.size(device["memory_bytes"])
         holder = device["job"] and f"{device['job']} {names.get(device['job'], '')}"
-        return [device["id"], device["model"], memory, device["state"], holder or device["reason"]]
+        ratio = device.get("telemetry", {}).get("utilization")
+        use = [device["state"], "-" if ratio is None else f"{ratio:.0%}"]
+        return [device["id"], device["model"], memory, *use, holder or device["reason"]]
 
-    devices = text.table(["DEVICE", "MODEL", "MEMORY", "STATE", "JOB"], map(row, view["devices"]))
+    headings = ["DEVICE", "MODEL", "MEMORY", "STATE", "BUSY", "JOB"]
+    devices = text.table(headings, map(row, view["devices"]))
     return ["\n".join(lines), devices if view["devices"] else "No accelerators."]
 
 
 def _hosts(views: list[Json]) -> str:
     def row(view: Json) -> list[object]:
         host, devices = view["host"], view["devices"]
-        models = Counter(device["model"] for device in devices)
         states = Counter(device["state"] for device in devices)
         return [
             host["name"],
             host["state"],
-            ", ".join(f"{count} x {model}" for model, count in models.items()),
+            text.models(devices),
             host["reason"] or ", ".join(f"{count} {state}" for state, count in states.items()),
         ]
 

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from agent.protocol.units import size as size
 
 Json = dict[str, Any]
 
-_COLOURS = {
+COLOURS = {
     **dict.fromkeys(("succeeded", "free", "ready"), "green"),
     **dict.fromkeys(("failed", "quarantined", "offline", "unready"), "red"),
     **dict.fromkeys(("halted", "cancelled", "checking", "drained"), "yellow"),
@@ -33,7 +34,7 @@ def styled(text: str, **style: Any) -> str:
 
 
 def state(word: str, width: int = 0) -> str:
-    return styled(word.ljust(width), fg=_COLOURS.get(word))
+    return styled(word.ljust(width), fg=COLOURS.get(word))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -47,6 +48,15 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         padded = (state(c, w) if h == "STATE" else c.ljust(w) for h, c, w in columns)
         lines.append("  ".join(padded).rstrip())
     return "\n".join(lines)
+
+
+def machine(host: Json) -> str:
+    return f"{host['platform']}, {host['cpus']} CPUs, {size(host['memory_bytes'])}"
+
+
+def models(devices: Iterable[Json]) -> str:
+    counts = Counter(device["model"] for device in devices)
+    return ", ".join(f"{count} x {model}" for model, count in counts.items())
 
 
 def moment(at: float) -> str:

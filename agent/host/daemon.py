@@ -13,6 +13,7 @@ from agent import __version__, uplink
 from agent.config import Settings
 from agent.containers import firewall
 from agent.containers.engine import Engine, EngineError
+from agent.host.exporter import Exporter
 from agent.host.health.monitor import Monitor
 from agent.host.supervisor import Host, Supervisor
 from agent.protocol.errors import AgentError
@@ -35,6 +36,7 @@ class Daemon:
         self.registered = asyncio.Event()
         self.ticked_at = time.monotonic()  # it goes on ticking while the hub is away
         self.devices = Monitor(settings, settings.health, engine, self._change, self._went_bad)
+        self.exporter = Exporter(self, settings, engine)
         self._settings = settings
         self._engine = engine
         self._spawner = spawner
@@ -101,6 +103,7 @@ class Daemon:
             await asyncio.gather(self._guard(), self._check_up())
             for loop in (self.devices.run, self._tick, self._report, self._obey, self._watch_host):
                 tasks.create_task(loop(), name=loop.__name__)
+            tasks.create_task(self.exporter.run(), name="metrics")
             await self._spawner.died()
             raise AgentError("The process that forks workers has died. Start the daemon again.")
 

@@ -28,6 +28,12 @@ class Shipper:
         self._sending = asyncio.Lock()
         self._sealed = asyncio.Event()
 
+    @property
+    def backlog(self) -> int:
+        with suppress(FileNotFoundError):
+            return max(0, self._spool.stat().st_size - self._offset)
+        return 0
+
     def grew(self) -> None:
         self._grown.set()
 

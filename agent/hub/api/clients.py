@@ -16,13 +16,14 @@ async def status(call: Call) -> object:
     hub = call.hub
     await hub.settled()
     name = call.host_named(call.request.query.get("host"))
-    return await (hub.db.read(views.host_status, name) if name else hub.db.read(views.fleet_status))
+    view = await (hub.db.read(views.host_status, name) if name else hub.db.read(views.fleet_status))
+    return await hub.metrics.with_telemetry(view)
 
 
 @routes.add("GET", "/fleet", Role.GUEST, Role.USER, Role.METRICS)
 async def fleet(call: Call) -> object:
     await call.hub.settled()
-    return await call.hub.db.read(views.fleet_status)
+    return await call.hub.metrics.with_telemetry(await call.hub.db.read(views.fleet_status))
 
 
 @routes.add("GET", "/jobs", Role.USER)
