@@ -31,7 +31,8 @@ class EngineError(JobError):
     """The engine refused a call, or went away."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message, Cause.ENGINE)
+        # What the engine refuses, it would refuse on any host.
+        super().__init__(message, Cause.HOST_LOST if GONE in message else Cause.WORKFLOW)
         self.status = status
 
 

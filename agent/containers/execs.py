@@ -1,19 +1,15 @@
 """A process under a real `docker exec`: a shell, or a step that the launcher cannot serve."""
 
 import asyncio
-import struct
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent.containers.engine import Engine, EngineError
+from agent.containers.engine import Engine, EngineError, frames
 from agent.containers.launcher import Process
 
 Size = tuple[int, int]  # of a terminal: rows and columns
-
-_HEADER = struct.Struct("!BxxxI")
-_STDERR = 2
 
 
 @dataclass
@@ -26,13 +22,12 @@ class Exec:
 
     async def output(self) -> AsyncIterator[tuple[bool, bytes]]:
         """Each piece, and whether it is from standard error."""
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
+        with suppress(ConnectionError):
             while self.is_terminal and (data := await self.reader.read(64 << 10)):
                 yield False, data
-            while not self.is_terminal:
-                stream, size = _HEADER.unpack(await self.reader.readexactly(_HEADER.size))
-                if size:
-                    yield stream == _STDERR, await self.reader.readexactly(size)
+        if not self.is_terminal:
+            async for frame in frames(self.reader):
+                yield frame
 
     async def send(self, data: bytes) -> None:
         """No data ends the input, unless that is a terminal. The process need not read it all."""

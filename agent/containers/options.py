@@ -29,7 +29,6 @@ class ContainerOptions:
     user: str | None = None
     hostname: str | None = None
     workdir: str | None = None
-    platform: str | None = None
     entrypoint: str | None = None  # empty clears the image's
     healthcheck: dict[str, Any] | None = None
     aliases: tuple[str, ...] = ()
@@ -58,6 +57,7 @@ _LIFE_CYCLE = "the agent pulls, labels, logs and stops containers itself"
 _OWN_NETWORK = "a job's containers reach each other by name, on a network of their own"
 _HOST_LIMITS = "the host shares out its processors and memory; use --cpus and --memory"
 _DROPPED = {
+    "--platform": "a job runs the image for its host's own processor",
     "--env-file": "it would read a file on the host",
     **dict.fromkeys(("--gpus", "--device-cgroup-rule"), _LEASE),
     **dict.fromkeys(("--publish", "--publish-all"), _OWN_NETWORK),
@@ -66,7 +66,7 @@ _DROPPED = {
     **dict.fromkeys(("--cpu-shares", "--cpuset-cpus", "--cpuset-mems"), _HOST_LIMITS),
     **dict.fromkeys(("--memory-reservation", "--memory-swap", "--memory-swappiness"), _HOST_LIMITS),
 }
-_TEXT_FIELDS = {"--entrypoint", "--hostname", "--platform", "--user", "--workdir"}
+_TEXT_FIELDS = {"--entrypoint", "--hostname", "--user", "--workdir"}
 _HOST_CONFIG_LISTS = {
     "--cap-drop": "CapDrop",
     "--dns": "Dns",

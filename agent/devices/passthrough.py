@@ -87,6 +87,6 @@ def _groups(nodes: Iterable[Path]) -> tuple[int, ...]:
         raise JobError(
             f"Cannot pass {error.filename} to the job: {error.strerror}. "
             "Check the device's driver, then restart the agent.",
-            Cause.ENGINE,
+            Cause.DEVICE_FAULT,
         ) from error
     return tuple(sorted({s.st_gid for s in stats if s.st_mode & _OPEN_TO_ALL != _OPEN_TO_ALL}))

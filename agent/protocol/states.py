@@ -44,8 +44,6 @@ class Cause(StrEnum):
     DEVICE_FAULT = "device_fault"
     IMAGE_PULL = "image_pull"
     DISK = "disk"
-    ENGINE = "engine"
-    WORKER = "worker"
     HOST_LOST = "host_lost"
     RUNNER = "runner"  # GitHub's: it cannot be fetched, does not connect, or is too old
 

@@ -118,6 +118,8 @@ class JobContainers(Enclosure):
         self._services.stop_watching()
         await self.remove_all()
         await self._services.close()
+        if self._lock:
+            self._lock.release()
 
     async def _tool_cache(self) -> list[str]:
         """The operator's tools, under an overlay that takes what this job writes."""
@@ -125,7 +127,7 @@ class JobContainers(Enclosure):
         if not (tools := site.settings.actions.tool_cache):
             return []
         if not tools.is_dir():
-            raise JobError(f"actions.tool_cache is {tools}, which is not a folder.", Cause.ENGINE)
+            raise JobError(f"actions.tool_cache is {tools}, which is not a folder.", Cause.DISK)
         written, work = (site.folder.mounts / "tools" / name for name in ("upper", "work"))
         for folder in (written, work):
             folder.mkdir(parents=True)

@@ -32,7 +32,7 @@ PATIENCE_SECONDS = 0.5
 WATCH_SECONDS = 1
 MAX_OUTPUT_BYTES = 1 << 20
 MAX_REASON_CHARACTERS = 1000
-_FETCHING = Progress(phase=Phase.FETCHING, detail="fetching its images and actions")
+_FETCHING = Progress(phase=Phase.FETCHING, detail="getting its images, actions and services")
 _READY = Progress(phase=Phase.READY, detail="waiting for its devices")
 _CUT_SHORT = (Cause.CANCELLED, Cause.TIMEOUT, Cause.SILENCE, Cause.DEVICE_FAULT, Cause.HOST_LOST)
 

@@ -170,7 +170,7 @@ class Services:
                 raise JobError(
                     f"Cannot publish the services' ports on localhost: {said}\nGive the job a "
                     "`container`, and reach each service by its name.",
-                    Cause.ENGINE,
+                    Cause.WORKFLOW,
                 )
             _, descriptors, _, _ = socket.recv_fds(channel, 1, len(numbers))
         return [socket.socket(fileno=descriptor) for descriptor in descriptors]

@@ -12,6 +12,7 @@ from agent.containers.cgroup import MemoryGauge
 from agent.protocol.errors import AgentError, JobError
 from agent.protocol.frames import Kind
 from agent.protocol.states import Cause
+from agent.worker.actions.inputs import input_warnings
 from agent.worker.actions.loader import Actions
 from agent.worker.containers import JobContainers
 from agent.worker.deadlines import Deadlines, Interruption
@@ -212,6 +213,9 @@ class StepRunner:
         assert isinstance(turn.step, UsesStep)
         async with self._deadlines.interruptible():
             handler = await self._actions.load(turn.step.uses)
+        if handler.action and turn.step.inputs:
+            for warning in input_warnings(handler.action, turn.step.inputs.strings(turn.scope)):
+                self._site.log.warning(warning)
         if isinstance(handler.main, Composite):
             await self._composite(turn, handler, handler.main)
         else:

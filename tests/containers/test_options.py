@@ -43,7 +43,7 @@ def test_flag_syntax(options):
     [
         ("--network bridge --ipc private --runtime runc --cpus 0", {}),
         ("-u 0:0 -h box -w /src", {"user": "0:0", "hostname": "box", "workdir": "/src"}),
-        ('--entrypoint "" --platform linux/arm64', {"entrypoint": "", "platform": "linux/arm64"}),
+        ('--entrypoint ""', {"entrypoint": ""}),
         ("--name db --net-alias sql", {"aliases": ("db", "sql")}),
         ('--shm-size "16gb" -m 1.5GiB', {"shm_bytes": 16 << 30, "memory_bytes": 3 << 29}),
         ("--cpus=.5 --shm-size 4096", {"cpus": 0.5, "shm_bytes": 4096}),

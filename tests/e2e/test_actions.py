@@ -100,6 +100,13 @@ def test_a_remote_action_follows_its_ref_and_no_job_changes_it_for_another(agent
     assert said(out) == [f"one {first}", "two v1", "kit"]
 
 
+def test_an_unknown_or_deprecated_input_is_a_warning(agent):
+    publish(agent, "acme/aged", composite(["true"], inputs={"old": {"deprecationMessage": "Why."}}))
+    out = agent.run(one_job([{"uses": "acme/aged@v1", "with": {"old": 1, "odl": 2}}]))
+    assert "The input 'old' is deprecated: Why." in out
+    assert "The action has no input 'odl'. Did you mean 'old'?" in out
+
+
 def test_an_override_wins_over_the_server_and_over_a_built_in(agent):
     steps = [{"uses": uses} for uses in ("acme/tool@v1", "ACME/tool@v2", "actions/cache@v4")]
     assert said(agent.run(one_job(steps))) == ["override any", "override two", "override any"]
