@@ -86,6 +86,14 @@ class Containers(Section):
     waive_block: bool = False
 
 
+class Disk(Section):
+    clean_below: ByteSize | None = None
+    stop_below: ByteSize | None = None
+    recent_minutes: NonNegativeFloat = 30
+    check_seconds: PositiveFloat = 10
+    engine_dir: Location | None = None
+
+
 class Jobs(Section):
     max_log_size: ByteSize = ByteSize(1 << 30)
     no_output_minutes: NonNegativeFloat = 120
@@ -165,6 +173,7 @@ class Settings(BaseSettings, env_prefix="FLEET_", env_nested_delimiter="__"):
     devices: DeviceOptions = DeviceOptions()
     health: HealthOptions = HealthOptions()
     containers: Containers = Containers()
+    disk: Disk = Disk()
     jobs: Jobs = Jobs()
     halt: Halt = Halt()
     actions: Actions = Actions()

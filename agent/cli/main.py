@@ -32,6 +32,7 @@ COMMANDS = {
     "token": "tokens:token",
     "join": "join:join",
     "login": "join:login",
+    "doctor": "doctor:doctor",
     "drain": "operate:drain",
     "undrain": "operate:undrain",
     "quarantine": "devices:quarantine",
@@ -58,7 +59,16 @@ class Commands(click.Group):
 @click.version_option(__version__, prog_name="Fleet Agent")
 @config_option
 def agent() -> None:
-    """A self-hosted CI runner for TPU, AMD and NVIDIA hosts."""
+    """A self-hosted CI runner for TPU, AMD and NVIDIA hosts.
+
+    \b
+    Example:
+      agent run .github/workflows/test.yml
+
+    \b
+    For completion, add this to ~/.bashrc; zsh and fish have zsh_source and fish_source:
+      eval "$(_AGENT_COMPLETE=bash_source agent)"
+    """
 
 
 def main() -> None:

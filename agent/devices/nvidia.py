@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 PCI_VENDOR = 0x10DE
 CDI_KIND = "nvidia.com/gpu"
+HOOK = "nvidia-container-runtime-hook"
 
 _CONTROL_NODES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset")
 _FAMILY_SINCE = {
@@ -91,13 +92,15 @@ def choose_runtime(
     """The hook comes first because every engine has it. CDI is off before Docker 28.2."""
     if options.nvidia_runtime != "auto":
         return options.nvidia_runtime
-    if shutil.which("nvidia-container-runtime-hook"):
+    if shutil.which(HOOK):
         return "hook"
+    return "cdi" if has_cdi_spec(root, uuids) else None
+
+
+def has_cdi_spec(root: Path, uuids: Sequence[str]) -> bool:
     folders = (root / "etc/cdi", root / "var/run/cdi")
     specs = (sysfs.text(folder / name) for folder in folders for name in sysfs.names(folder))
-    if any(CDI_KIND in spec and all(uuid in spec for uuid in uuids) for spec in specs):
-        return "cdi"
-    return None
+    return any(CDI_KIND in spec and all(uuid in spec for uuid in uuids) for spec in specs)
 
 
 def runtime_needs(leased: Sequence[Device], inventory: Inventory) -> Passthrough:

@@ -78,6 +78,11 @@ def tpu_slices(inventory: Inventory) -> list[tuple[str, ...]]:
     return [(chip,) for chip in chips] + meshes
 
 
+def smallest_lease(device: str, inventory: Inventory) -> tuple[str, ...]:
+    """The device, with the TPU chips that it cannot be used without."""
+    return min((s for s in tpu_slices(inventory) if device in s), key=len, default=(device,))
+
+
 def device_labels(inventory: Inventory) -> list[str]:
     """The usual spellings of what the host serves, each also with the most that it can give."""
     most: dict[str, int] = {}

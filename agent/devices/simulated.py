@@ -147,6 +147,11 @@ KINDS: dict[str, Callable[[Tree], None]] = {
 }
 
 
+def is_simulated(root: Path) -> bool:
+    """Whether its sys/ is plain files. A container may have the real one mounted under `root`."""
+    return not os.path.ismount(root / "sys") and root.resolve() != Path("/")
+
+
 def simulate(kind: str, root: Path) -> None:
     """Writes the host under `root`. It replaces an earlier simulation there, and nothing else."""
     if kind not in KINDS:

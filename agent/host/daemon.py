@@ -30,7 +30,9 @@ PING_SECONDS = 10
 
 
 class Daemon:
-    def __init__(self, settings: Settings, engine: Engine, hub: Uplink, spawner: Spawner) -> None:
+    def __init__(
+        self, settings: Settings, engine: Engine, hub: Uplink, spawner: Spawner, standalone: bool
+    ) -> None:
         self.name = settings.host.name
         self.hub = hub
         self.registered = asyncio.Event()
@@ -187,9 +189,12 @@ class Daemon:
 
 
 @asynccontextmanager
-async def open_daemon(settings: Settings, spawner: Spawner) -> AsyncIterator[Daemon]:
+async def open_daemon(
+    settings: Settings, spawner: Spawner, *, standalone: bool = False
+) -> AsyncIterator[Daemon]:
+    """A `standalone` one serves one command, and then exits."""
     with closing(Engine.connect()) as engine:
         async with uplink.connect(settings) as hub:
-            daemon = Daemon(settings, engine, hub, spawner)
+            daemon = Daemon(settings, engine, hub, spawner, standalone)
             await daemon.devices.start()
             yield daemon
