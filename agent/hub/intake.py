@@ -5,19 +5,21 @@ import json
 import secrets
 import shlex
 import time
-from collections.abc import AsyncIterable
-from dataclasses import asdict, dataclass, field
+from collections.abc import AsyncIterable, Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import structlog
-from sqlalchemy import insert, update
+from sqlalchemy import bindparam, insert, update
 
 from agent.config import Settings
 from agent.git.mirror import Mirrors
 from agent.git.snapshot import MAX_BYTES as MAX_SNAPSHOT_BYTES
 from agent.hub.blobs import Blobs, limited
 from agent.hub.dry_run import dry_run
-from agent.hub.planning import Planner, has_groups, parsed
+from agent.hub.planning import Planner, has_groups
+from agent.hub.plans import FIRST_REVISION, Run, parsed
 from agent.hub.rows import RunOptions
 from agent.hub.snapshots import snapshot_wanted
 from agent.hub.store.database import Database, Transaction
@@ -44,6 +46,9 @@ from agent.workflow.reader import decode
 log = structlog.get_logger()
 
 Json = dict[str, Any]
+
+_INSERT_RUN = insert(runs).returning(runs.c.id)
+_UPDATE_RUN = update(runs).where(runs.c.id == bindparam("run"))
 
 
 @dataclass
@@ -96,9 +101,7 @@ class Intake:
         if not request.snapshot and (wanted := snapshot_wanted(workflows.values(), repository)):
             await asyncio.to_thread(Plan.start, context, workflows)  # fail before the upload
             return {"missing": {"files": {}, "snapshot": wanted}}
-        return answer | await self._db.write(
-            self._create, request, closure, caller, answer["event"]
-        )
+        return answer | await self._db.write(self._accept, request, closure, caller)
 
     async def _load(self, request: RunRequest) -> Closure:
         closure, pending = Closure(), [(request.file, "the request")]
@@ -129,8 +132,8 @@ class Intake:
         except JobError as error:
             raise UsageError(f"{caller}: cannot fetch {remote}. {error}") from None
 
-    def _create(
-        self, tx: Transaction, request: RunRequest, closure: Closure, caller: Caller, event: str
+    def _accept(
+        self, tx: Transaction, request: RunRequest, closure: Closure, caller: Caller
     ) -> Json:
         options = RunOptions(
             priority=request.priority,
@@ -139,29 +142,51 @@ class Intake:
             debug=request.debug,
             is_command=request.command is not None,
             operator_of=self._own_host if caller.is_operator else None,
-            has_groups=has_groups(closure.workflows),
         )
+        run, plan = self.create(
+            tx,
+            partial(_context, request, closure.workflows[request.file], caller),
+            closure,
+            options,
+            request.secrets,
+            submitter=caller.name,
+            snapshot=request.snapshot,
+        )
+        jobs = [f"{run}.{number}" for number in plan.nodes if number]
+        return {"run": str(run), "name": plan.nodes[0].name, "jobs": jobs}
+
+    def create(
+        self,
+        tx: Transaction,
+        context_of: Callable[[int], RunContext],
+        closure: Closure,
+        options: RunOptions,
+        secrets: Mapping[str, str],
+        **columns: str | None,
+    ) -> tuple[int, Plan]:
+        """Store and start a run. Its context can depend on its id."""
+        options = options.model_copy(update={"has_groups": has_groups(closure.workflows)})
         row = {
-            "name": "",
-            "event": event,
-            "repository": "",
-            "submitter": caller.name,
+            **dict.fromkeys(("name", "event", "repository"), ""),
             "context": {},
             "sources": closure.sources,
             "options": options.model_dump(mode="json"),
-            "secrets": self._vault.seal(request.secrets),
-            "snapshot": request.snapshot,
+            "secrets": self._vault.seal(secrets),
             "created_at": time.time(),
         }
-        run = tx.execute(insert(runs).returning(runs.c.id), row).scalar_one()
-        context = _context(request, closure.workflows[request.file], caller, run)
+        run = tx.execute(insert(runs).returning(runs.c.id), row | columns).scalar_one()
+        context = context_of(run)
         plan = Plan.start(context, closure.workflows)
-        name, repository = plan.nodes[0].name, context.github["repository"]
-        planned = {"name": name, "repository": repository, "context": asdict(context)}
+        planned = {
+            "name": plan.nodes[0].name,
+            "event": context.github["event_name"],
+            "repository": context.github["repository"],
+            "context": asdict(context),
+        }
         tx.execute(update(runs).where(runs.c.id == run), planned)
         self._planner.start(tx, run, plan)
-        log.info("run_submitted", run=run, name=name, submitter=caller.name)
-        return {"run": str(run), "name": name, "jobs": [f"{run}.{n}" for n in plan.nodes if n]}
+        log.info("run_submitted", run=run, name=planned["name"], submitter=columns["submitter"])
+        return run, plan
 
 
 def _context(request: RunRequest, workflow: Workflow, caller: Caller, run: int) -> RunContext:

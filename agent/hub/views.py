@@ -2,18 +2,16 @@
 
 from typing import Any
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, Executable, func, select
 
 from agent.hub.hosts import closed_because, find_host
 from agent.hub.rows import Target, find_job
 from agent.hub.store.database import Record, Transaction
 from agent.hub.store.schema import hosts, jobs, runs, waits
 from agent.protocol.states import ON_HOST, UNFINISHED, JobState
-from agent.protocol.views import host_view
+from agent.protocol.views import MAX_WAITING_SHOWN, host_view
 
 Json = dict[str, Any]
-
-MAX_WAITING_SHOWN = 200
 
 _JOBS = (
     select(
@@ -29,28 +27,30 @@ _JOBS = (
 _NEWEST_FIRST = jobs.c.run.desc(), jobs.c.number.desc()
 
 
-def _job(row: Record) -> Json:
-    return row._asdict() | {"run": str(row.run)}
+def _jobs(tx: Transaction, query: Executable) -> list[Json]:
+    names = list((rows := tx.execute(query)).keys())  # Row._asdict would find them for each row
+    return [dict(zip(names, row, strict=True), run=str(row.run)) for row in rows.all()]
 
 
 def recent_jobs(tx: Transaction, limit: int, target: Target | None) -> list[Json]:
     query = _JOBS.where(target.rows) if target else _JOBS
-    return [_job(row) for row in tx.execute(query.order_by(*_NEWEST_FIRST).limit(limit))][::-1]
+    return _jobs(tx, query.order_by(*_NEWEST_FIRST).limit(limit))[::-1]
 
 
 def progress(tx: Transaction, target: Target) -> tuple[bool, list[Json]]:
     """Whether the run or job has ended, and its jobs."""
     ended = JobState(find_job(tx, target).state).is_final
-    rows = tx.execute(_JOBS.where(target.rows).order_by(jobs.c.number))
-    return ended, [_job(row) for row in rows]
+    return ended, _jobs(tx, _JOBS.where(target.rows).order_by(jobs.c.number))
 
 
 def outcome(tx: Transaction, target: Target) -> Json:
     """How a run or job stands, with all that its jobs reported."""
-    whole, place = find_job(tx, target), _places_in_graph(tx, target.run)
-    rows = tx.execute(_JOBS.add_columns(jobs.c.result).where(target.rows))
-    ordered = sorted(rows, key=lambda row: place[row.id])
-    return {"state": whole.state, "reason": whole.reason, "jobs": [_job(row) for row in ordered]}
+    whole = find_job(tx, target)
+    found = _jobs(tx, _JOBS.add_columns(jobs.c.result).where(target.rows))
+    if len(found) > 1:
+        place = _places_in_graph(tx, target.run)  # read second, so it has any job added meanwhile
+        found.sort(key=lambda job: place[job["id"]])
+    return {"state": whole.state, "reason": whole.reason, "jobs": found}
 
 
 def _places_in_graph(tx: Transaction, run: int) -> dict[str, tuple[int, ...]]:
@@ -74,21 +74,31 @@ def fleet_status(tx: Transaction) -> Json:
 
 
 def _active_jobs(tx: Transaction, *on_host: ColumnElement[bool]) -> Json:
-    running = tx.execute(
-        _JOBS.where(jobs.c.state.in_(ON_HOST), *on_host).order_by(jobs.c.started_at)
-    )
-    shown = [_job(row) for row in running]
+    """All that run, and the front of each kind of wait. `not_shown` counts the rest by state."""
+    running = _JOBS.where(jobs.c.state.in_(ON_HOST), *on_host).order_by(jobs.c.started_at)
+    shown, not_shown = _jobs(tx, running), {}
     for state in (JobState.QUEUED, JobState.BLOCKED):
-        query = _JOBS.where(jobs.c.state == state).order_by(jobs.c.run, jobs.c.number)
-        shown += [_job(row) for row in tx.execute(query.limit(MAX_WAITING_SHOWN))]
-    return {"jobs": shown}
+        in_order = _JOBS.where(jobs.c.state == state).order_by(*jobs.c["rank", "run", "number"])
+        front = _jobs(tx, in_order.limit(MAX_WAITING_SHOWN))
+        shown += front
+        not_shown[state] = _count(tx, state) - len(front) if len(front) == MAX_WAITING_SHOWN else 0
+    return {"jobs": shown, "not_shown": not_shown}
+
+
+def _count(tx: Transaction, state: JobState) -> int:
+    """At least as many as are shown, though some may have started since."""
+    count = select(func.count()).where(jobs.c.state == state, jobs.c.listed)
+    return max(MAX_WAITING_SHOWN, tx.execute(count).scalar_one())
+
+
+def host_state(row: Record) -> str:
+    closed = closed_because(row)
+    states = {"offline": not row.online, "drained": row.drained, "unready": closed, "ready": True}
+    return next(state for state, holds in states.items() if holds)
 
 
 def _host(row: Record) -> Json:
-    closed = closed_because(row)
-    states = {"offline": not row.online, "drained": row.drained, "unready": closed, "ready": True}
-    state = next(state for state, holds in states.items() if holds)
-    return host_view(row.name, state, closed, row.registration, row.status)
+    return host_view(row.name, host_state(row), closed_because(row), row.registration, row.status)
 
 
 def is_idle(tx: Transaction) -> bool:
