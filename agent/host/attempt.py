@@ -1,7 +1,6 @@
 """The daemon's side of one attempt at a job: it follows the worker, and reports how it ended."""
 
 import asyncio
-import shutil
 import sys
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -30,8 +29,6 @@ from agent.worker.masking import Masker
 from agent.worker.spool import Spool, cut_to_whole_frames
 
 log = structlog.get_logger()
-
-FULL_DISK_BYTES = 1 << 20
 
 
 class Record(Message):
@@ -166,7 +163,7 @@ class Attempt:
             return Result.model_validate_json(self.folder.result.read_bytes())
         if self.record.started < time.time() - time.clock_gettime(time.CLOCK_BOOTTIME):
             return Result.failure(Cause.HOST_LOST, "the host rebooted")
-        if shutil.disk_usage(self.folder.path.parent).free < FULL_DISK_BYTES:
+        if self.folder.is_disk_full():
             return Result.failure(
                 Cause.DISK, "the host's disk is full. Free some space under state_dir."
             )

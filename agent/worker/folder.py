@@ -12,6 +12,7 @@ jobs/TICKET/         mode 0700, which keeps the host's other users out
 
 import errno
 import os
+import shutil
 import stat
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -27,6 +28,7 @@ STEPS = "/__steps"
 HOME = "/github/home"
 _MOUNTS = {WORK: "work", STEPS: "steps", HOME: "home"}
 _MAX_LINKS = 40
+_FULL_DISK_BYTES = 1 << 20
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -67,6 +69,9 @@ class JobFolder:
     @property
     def mounts(self) -> Path:
         return self.path / "mounts"
+
+    def is_disk_full(self) -> bool:
+        return shutil.disk_usage(self.path.parent).free < _FULL_DISK_BYTES
 
     def create_mounts(self) -> None:
         for name in _MOUNTS.values():

@@ -64,6 +64,8 @@ class JobRun:
         except Exception as error:
             failure = _as_job_error(error)
         timer.cancel()
+        if failure and failure.cause is Cause.STEP and self._site.folder.is_disk_full():
+            failure = _as_job_error(OSError(errno.ENOSPC, ""))
         await self.sessions.close()
         if failure and not isinstance(failure, StepFailure):
             self._site.log.error(str(failure))

@@ -66,6 +66,9 @@ class Sessions:
                 except AgentError as error:
                     ending = {"status": error.exit_status, "error": str(error)}
                 await link.send_bytes(tagged(Tag.EXIT, json.dumps(ending).encode()))
+                # Hanging up first would lose what the hub has not yet passed on to a slow client.
+                async for _ in link:
+                    pass
 
     async def _answer(self, session: Session, link: aiohttp.ClientWebSocketResponse) -> Ending:
         request, halts, job = session.request, self._halts, self._site.assignment.job
