@@ -20,6 +20,7 @@ from agent.protocol.errors import UnreachableError
 REFRESH_SECONDS = 1
 # A large fleet's status is work for the hub, so we rest this many times as long as it took.
 RESTRAINT = 10
+PATIENCE_SECONDS = 20
 AWAY = "No answer since {}. Trying again."
 
 
@@ -45,7 +46,7 @@ def _views(fetch: Callable[[], Json]) -> Iterator[tuple[Json, str | None]]:
     while True:
         began, rest = time.monotonic(), 0.0
         try:
-            last = fetch(), time.strftime("%H:%M:%S")
+            last = _in_time(fetch), time.strftime("%H:%M:%S")
             rest = RESTRAINT * (time.monotonic() - began)
             yield last[0], None
         except UnreachableError:
@@ -53,6 +54,20 @@ def _views(fetch: Callable[[], Json]) -> Iterator[tuple[Json, str | None]]:
                 raise
             yield last[0], AWAY.format(last[1])
         time.sleep(min(max(rest, REFRESH_SECONDS), RESTRAINT * REFRESH_SECONDS))
+
+
+def _in_time(fetch: Callable[[], Json]) -> Json:
+    """A daemon that hangs must not leave old figures on the screen as if they were new."""
+
+    def give_up(*_: object) -> None:
+        raise UnreachableError(f"The agent gave no status in {PATIENCE_SECONDS} s. Read its log.")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(PATIENCE_SECONDS)
+    try:
+        return fetch()
+    finally:
+        signal.alarm(0)
 
 
 def _print(views: Iterator[tuple[Json, str | None]], as_text: Callable[[Json], str]) -> None:
