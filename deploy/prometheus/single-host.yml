@@ -1,0 +1,12 @@
+# Scrapes `agent serve` on this machine, which embeds its hub and needs no token.
+
+global:
+  scrape_interval: 30s
+  evaluation_interval: 30s
+
+rule_files: [alerts.yml]
+
+scrape_configs:
+  - job_name: fleet-hosts
+    static_configs:
+      - targets: ["127.0.0.1:9464"]
