@@ -3,9 +3,13 @@
 Each end has a mailbox. A message to one on another hub goes through the database, encrypted, so
 hubs need no route to each other. Every message is acknowledged once it has been passed on, which
 bounds what a slow reader makes us hold.
+
+The database loses what is on its way when it restarts. So each letter counts the messages that its
+sender has sent and has passed on, and a session that misses a message ends there.
 """
 
 import asyncio
+import struct
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -18,7 +22,8 @@ Side = Literal["client", "worker"]
 WINDOW = 16
 PING_SECONDS = 5
 SILENCE_SECONDS = 20  # the other end's hub has gone
-_DATA, _ACK, _PING, _CLOSE = b"D", b"A", b"P", b"C"
+_DATA, _PING, _CLOSE = range(3)
+_HEADER = struct.Struct("!BQQ")  # kind, messages sent before this, messages passed on
 
 
 class Line:
@@ -31,35 +36,46 @@ class Line:
         self._credit = asyncio.Semaphore(WINDOW)
         self._timer: asyncio.TimerHandle | None = None
         self._silent_pings = 0
+        self._sent = self._acknowledged = self._received = self._passed_on = 0
 
     async def send(self, message: bytes) -> None:
         await self._credit.acquire()
-        self._relay.deliver(self._peer, _DATA + message)
+        self._post(_DATA, message)
+        self._sent += 1
 
     async def messages(self) -> AsyncIterator[bytes]:
-        """Until the other end closes."""
+        """Until the other end closes, or is lost."""
         while (message := await self._inbox.get()) is not None:
             yield message
-            self._relay.deliver(self._peer, _ACK)
+            self._passed_on += 1
+            self._post(_PING)
 
     def receive(self, letter: bytes) -> None:
+        kind, sent, passed_on = _HEADER.unpack_from(letter)
         self._silent_pings = 0
-        if letter == _ACK:
+        while self._acknowledged < passed_on:
+            self._acknowledged += 1
             self._credit.release()
-        elif letter != _PING:
-            self._inbox.put_nowait(None if letter == _CLOSE else letter[1:])
+        if kind == _CLOSE or sent != self._received:
+            self._inbox.put_nowait(None)
+        elif kind == _DATA:
+            self._received += 1
+            self._inbox.put_nowait(letter[_HEADER.size :])
 
     def ping(self) -> None:
         self._silent_pings += 1
         if self._silent_pings * PING_SECONDS > SILENCE_SECONDS:
             self._inbox.put_nowait(None)
-        self._relay.deliver(self._peer, _PING)
+        self._post(_PING)
         self._timer = asyncio.get_running_loop().call_later(PING_SECONDS, self.ping)
 
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._relay.deliver(self._peer, _CLOSE)
+        self._post(_CLOSE)
+
+    def _post(self, kind: int, message: bytes = b"") -> None:
+        self._relay.deliver(self._peer, _HEADER.pack(kind, self._sent, self._passed_on) + message)
 
 
 class Relay:
