@@ -1,16 +1,19 @@
 """Snapshots, caches, artifacts and the bulk of logs, in a folder or in S3."""
 
-import secrets
+import os
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, ObjectStore, from_url
 
 from agent.protocol.errors import UnreachableError, UsageError
+
+if TYPE_CHECKING:
+    from obstore.store import ClientConfig
 
 PART_BYTES = 8 << 20
 
@@ -27,8 +30,12 @@ class Blobs:
         try:
             if "://" not in location:
                 return cls.in_folder(Path(location).expanduser())
-            # The default timeout covers a whole download, and ours can be gigabytes.
-            return cls(from_url(location, client_options={"timeout": timedelta(hours=6)}))
+            options: ClientConfig = {
+                "timeout": timedelta(hours=6),  # for a whole download, which can be gigabytes
+                # Giving any option makes the library overlook this variable.
+                "allow_http": os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("true", "1"),
+            }
+            return cls(from_url(location, client_options=options))
         except (OSError, ValueError, BaseError) as error:
             raise UsageError(f"Cannot use {location} as hub.blobs: {_gist(error)}") from None
 
@@ -67,14 +74,6 @@ class Blobs:
         for key in keys:
             with suppress(FileNotFoundError), _translated():
                 await self._store.delete_async(key)
-
-    async def identity(self) -> str:
-        """The same for every hub that sees the same store, by whatever path."""
-        if not await self.list("identity"):
-            await self.put(f"identity/{secrets.token_hex(8)}", b"")
-        with _translated():
-            found = await self._store.list("identity").collect_async()
-        return min(found, key=lambda blob: (blob["last_modified"], blob["path"]))["path"]
 
 
 @contextmanager

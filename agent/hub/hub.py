@@ -1,6 +1,7 @@
 """A hub's parts, and its background loops."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
@@ -12,6 +13,7 @@ from agent.hub import hosts, reaper, retention, signals, views
 from agent.hub.blobs import Blobs
 from agent.hub.dispatcher import Dispatcher
 from agent.hub.intake import Intake
+from agent.hub.metrics import Metrics
 from agent.hub.planning import Planner
 from agent.hub.relay import Relay
 from agent.hub.store.database import Database, Transaction
@@ -44,6 +46,7 @@ class Hub:
         self.intake = Intake(settings, db, self.blobs, self.vault, self.planner)
         self.relay = Relay(db, self.vault)
         self.gate = Gate(db)
+        self.metrics = Metrics(db, settings.state_dir)
         self.is_alone = bool(own_host) and not (settings.hub.listen or settings.hub.database)
         self._dispatcher = Dispatcher(self.planner, self.is_alone)
         self._registered = asyncio.Event()
@@ -109,21 +112,35 @@ async def open_hub(settings: Settings, own_host: str | None) -> AsyncIterator[Hu
         if hub.is_alone:
             await db.write(hosts.forget_presence)
         if settings.hub.database:
-            await db.write(_agree, "hub.key_file", hub.vault.fingerprint)
-            await db.write(_agree, "hub.blobs", await hub.blobs.identity())
+            await _check_shared(hub)
         yield hub
     finally:
         await db.close()
 
 
-def _agree(tx: Transaction, setting: str, ours: str) -> None:
+async def _check_shared(hub: Hub) -> None:
     """Hubs that differ in these would each seem to work, and lose each other's logs and secrets."""
+    if await hub.db.write(_first, "hub.key_file", hub.vault.fingerprint) != hub.vault.fingerprint:
+        raise _differs("hub.key_file")
+    # Hubs can reach one store by different paths, so it is known by a mark that the first leaves.
+    await hub.blobs.put(ours := f"identity/{secrets.token_hex(8)}", b"")
+    if (mark := await hub.db.write(_first, "hub.blobs", ours)) != ours:
+        await hub.blobs.delete([ours])
+        if mark not in await hub.blobs.list("identity"):
+            raise _differs("hub.blobs")
+
+
+def _first(tx: Transaction, name: str, ours: str) -> str:
+    """The value that the first hub gave."""
     tx.lock("facts")
-    theirs = tx.execute(select(facts.c.value).where(facts.c.name == setting)).scalar()
-    if theirs is None:
-        tx.execute(insert(facts).values(name=setting, value=ours))
-    elif theirs != ours:
-        raise UsageError(
-            f"{setting} is not the one that this database has been used with. All its hubs need "
-            f"the same. If the old one is lost: DELETE FROM facts WHERE name = '{setting}';"
-        )
+    if theirs := tx.execute(select(facts.c.value).where(facts.c.name == name)).scalar():
+        return str(theirs)
+    tx.execute(insert(facts).values(name=name, value=ours))
+    return ours
+
+
+def _differs(setting: str) -> UsageError:
+    return UsageError(
+        f"{setting} is not the one that this database has been used with. All its hubs need "
+        f"the same. If the old one is lost: DELETE FROM facts WHERE name = '{setting}';"
+    )

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import AsyncIterator, Sequence
+from http import HTTPStatus
 
 from sqlalchemy import insert, select, update
 
@@ -12,6 +13,7 @@ from agent.hub.store.database import Database, Record, Transaction
 from agent.hub.store.schema import jobs, log_chunks
 from agent.protocol import frames
 from agent.protocol.errors import UsageError
+from agent.protocol.http import RefusedError
 
 # A small chunk is a row. A large one would bloat the database, and is a blob that a row points to.
 INLINE_BYTES = 32 << 10
@@ -24,15 +26,21 @@ async def append(db: Database, blobs: Blobs, attempt: Attempt, offset: int, data
         raise UsageError("A log chunk must be whole frames.")
     blob = None
     if len(data) > INLINE_BYTES:
+        # A chunk that is refused, or that we have already, must not leave a blob behind.
+        if offset != (stored := _stored(await db.read(current_attempt, attempt, lock=False))):
+            return stored
         blob = f"runs/{attempt.run}/logs/{secrets.token_hex(8)}"
         await blobs.put(blob, data)
     return await db.write(_append, attempt, offset, data, blob)
 
 
+def _stored(job: Record) -> int:
+    return int(job.log_size - job.log_start)
+
+
 def _append(tx: Transaction, attempt: Attempt, offset: int, data: bytes, blob: str | None) -> int:
     job = current_attempt(tx, attempt)
-    stored: int = job.log_size - job.log_start
-    if offset != stored or not data:
+    if offset != (stored := _stored(job)) or not data:
         return stored
     _add_chunk(tx, job, data, blob)
     return stored + len(data)
@@ -55,7 +63,12 @@ async def read(db: Database, blobs: Blobs, job: str, start: int, stop: int) -> A
     """The log between two offsets, at which frames begin."""
     while start < stop and (chunks := await db.read(_chunks, job, start, stop)):
         for chunk in chunks:
-            data = await blobs.get(chunk.blob) if chunk.blob else chunk.data
+            try:
+                data = await blobs.get(chunk.blob) if chunk.blob else chunk.data
+            except FileNotFoundError:
+                raise RefusedError(
+                    HTTPStatus.NOT_FOUND, f"Part of job {job}'s log is missing from hub.blobs."
+                ) from None
             yield data[max(0, start - (chunk.stop - chunk.size)) :]
             start = chunk.stop
 

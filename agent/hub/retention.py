@@ -1,4 +1,4 @@
-"""Removes snapshots when their run ends, and old runs with their blobs."""
+"""Removes snapshots when their run ends, and old runs, caches and artifacts with their blobs."""
 
 import time
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import structlog
 from sqlalchemy import delete, select, update
 
 from agent.config import Settings
-from agent.hub import signals
+from agent.hub import artifacts, caches, signals
 from agent.hub.blobs import Blobs
 from agent.hub.store.database import Database, Transaction
 from agent.hub.store.schema import runs, tokens
@@ -41,6 +41,8 @@ async def sweep(db: Database, blobs: Blobs, settings: Settings, now: float) -> N
         for run in old:
             await blobs.delete(await blobs.list(f"runs/{run}"))
         await db.write(lambda tx: tx.execute(delete(runs).where(runs.c.id.in_(old))))
+    await caches.expire(db, blobs, settings, now)
+    await artifacts.expire(db, blobs, settings, now)
     await db.write(lambda tx: tx.execute(delete(tokens).where(tokens.c.expires_at < now)))
     # A client can upload a snapshot and then never submit its run.
     stale = await blobs.list("snapshots", before=now - DAY)

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from cryptography.fernet import Fernet, InvalidToken
@@ -11,15 +13,21 @@ from cryptography.fernet import Fernet, InvalidToken
 from agent.protocol.errors import UsageError
 
 
+def _create_key(file: Path) -> None:
+    """Whole or not at all, since another hub may be starting with the same file."""
+    with tempfile.NamedTemporaryFile(dir=file.parent) as draft, suppress(FileExistsError):
+        draft.write(Fernet.generate_key())
+        draft.flush()
+        os.fsync(draft.fileno())
+        os.link(draft.name, file)
+
+
 class Vault:
     def __init__(self, key_file: Path) -> None:
         self._key_file = key_file
         try:
             if not key_file.exists():
-                with open(
-                    os.open(key_file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb"
-                ) as f:
-                    f.write(Fernet.generate_key())
+                _create_key(key_file)
             key = key_file.read_bytes().strip()
             self._cipher = Fernet(key)
         except (OSError, ValueError) as error:

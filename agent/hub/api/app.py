@@ -7,13 +7,14 @@ from functools import partial
 from aiohttp import web
 from sqlalchemy import literal, select
 
-from agent.hub.api import clients, daemons, debugging, operators, storage
+from agent.hub.api import clients, daemons, debugging, metrics, operators, storage
 from agent.hub.api.routing import MAX_BODY_BYTES, Call, Route, as_response
 from agent.hub.hub import Hub
 from agent.protocol.callers import Role, local_caller, require
 from agent.serving import errors_as_json
 
-ROUTES = [r for module in (clients, debugging, operators, daemons, storage) for r in module.routes]
+_MODULES = clients, debugging, operators, daemons, storage, metrics
+ROUTES = [route for module in _MODULES for route in module.routes]
 
 
 def application(hub: Hub) -> web.Application:
@@ -35,6 +36,8 @@ async def _handle(hub: Hub, route: Route, request: web.Request) -> web.StreamRes
     token = request.headers.get("Authorization", "").removeprefix("Bearer ")
     is_local = peer is not None and peer.family == socket.AF_UNIX
     caller = local_caller(peer) if is_local else await hub.gate.identify(token)
+    if not hub.own_host:  # whoever runs this hub is no host's own user
+        caller = caller._replace(is_operator=False)
     require(caller, route.roles)
     from_client = Role.USER in route.roles
     with hub.serving(from_client), nullcontext() if is_local else hub.gate.serving(token):

@@ -1,4 +1,9 @@
-"""Transactions. Each is a plain function, so none can be held open across a wait."""
+"""Transactions. Each is a plain function, so none can be held open across a wait.
+
+On PostgreSQL each statement sees what was committed before it, and locks are taken in one order:
+"dispatch", a host's, a run's, jobs' rows by run and number, and hosts' rows by name. The few
+transactions that span runs can still deadlock, and are then run again.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -54,8 +59,13 @@ class Database(ABC):
         """A caller that hangs up must not come between a commit and its signals."""
         task = asyncio.create_task(self._transact(work, write))
         self._running.add(task)
-        task.add_done_callback(self._running.discard)
+        task.add_done_callback(self._ended)
         return await asyncio.shield(task)
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        if not task.cancelled():
+            task.exception()  # which asyncio would report as lost, if the caller has hung up
 
     @abstractmethod
     async def _transact(self, work: Callable[[Transaction], T], write: bool) -> T:

@@ -9,14 +9,14 @@ from typing import Any
 import asyncpg
 import structlog
 import tenacity
-from sqlalchemy import Connection, make_url
+from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from agent.hub import signals
 from agent.hub.store.database import Database, T, Transaction
-from agent.protocol.errors import UnreachableError
+from agent.protocol.errors import UnreachableError, UsageError
 from agent.protocol.waiting import wait
 
 log = structlog.get_logger()
@@ -24,21 +24,31 @@ log = structlog.get_logger()
 CALL_SECONDS = 30
 PING_SECONDS = 5
 _PAYLOAD_BYTES = 7000  # the server takes 8,000
-_DEADLOCK = "40P01"
-# By SQLSTATE class: connection, resources, shutdown, system error.
-_PASSING = ("08", "53", "57", "58")
+_DEADLOCK, _NOT_ALLOWED = "40P01", "42501"
+# By SQLSTATE: connection, a standby, rolled back, resources, shutdown, system error.
+_PASSING = ("08", "25006", "40", "53", "57", "58")
 _AWAY = (OSError, PoolTimeoutError, asyncpg.InterfaceError, asyncpg.PostgresError)
+_MISCONFIGURED = (
+    asyncpg.ClientConfigurationError,
+    asyncpg.InvalidAuthorizationSpecificationError,
+    asyncpg.InvalidCatalogNameError,
+)
+# A hub that vanishes must not keep its locks from the others.
+_SESSION = {"idle_in_transaction_session_timeout": f"{CALL_SECONDS}s", "jit": "off"}
 
 
-def _is_deadlock(error: BaseException) -> bool:
-    return isinstance(error, DBAPIError) and getattr(error.orig, "sqlstate", None) == _DEADLOCK
+def _state(error: DBAPIError) -> str:
+    return getattr(error.orig, "sqlstate", None) or "08"
+
+
+def _away(error: BaseException | None) -> UnreachableError:
+    return UnreachableError(f"The hub cannot reach its database: {str(error) or 'no answer'}")
 
 
 class Postgres(Database):
     def __init__(self, url: str) -> None:
         super().__init__()
         self._dsn = url
-        self._name = make_url(url).render_as_string(hide_password=True).partition("?")[0]
         self._engine = create_async_engine(
             "postgresql+asyncpg://", async_creator=self._connect, pool_size=10, max_overflow=0
         )
@@ -50,46 +60,60 @@ class Postgres(Database):
 
     async def _connect(self) -> Any:
         # A commit that is lost with the server would make a job run twice, so commits stay durable.
-        return await asyncpg.connect(
-            self._dsn, timeout=10, command_timeout=CALL_SECONDS, server_settings=_SESSION
-        )
+        try:
+            return await asyncpg.connect(
+                self._dsn, timeout=10, command_timeout=CALL_SECONDS, server_settings=_SESSION
+            )
+        except _MISCONFIGURED as error:
+            raise UnreachableError(f"Cannot use hub.database: {error}.") from None
+        except ValueError:  # whose text can hold part of a password
+            raise UsageError(
+                "hub.database must be like postgresql://USER:PASSWORD@HOST:5432/NAME, "
+                "with any punctuation in the password percent-encoded."
+            ) from None
 
     async def _transact(self, work: Callable[[Transaction], T], write: bool) -> T:
-        def transact(connection: Connection) -> tuple[T, set[str]]:
-            tx = Transaction(connection)
-            return work(tx), tx.topics
+        committing = False
 
-        @tenacity.retry(
-            retry=tenacity.retry_if_exception(_is_deadlock),
-            stop=tenacity.stop_after_attempt(5),
-            reraise=True,
-        )
+        def transact(connection: Connection) -> tuple[T, set[str]]:
+            nonlocal committing
+            result = work(tx := Transaction(connection))
+            committing = True
+            return result, tx.topics
+
+        def had_no_effect(error: BaseException) -> bool:
+            """A pooled connection may be from before the server's last restart."""
+            if committing or not isinstance(error, DBAPIError):
+                return False
+            return error.connection_invalidated or _state(error) == _DEADLOCK
+
         async def attempt() -> tuple[T, set[str]]:
             async with self._engine.begin() as connection:
                 return await connection.run_sync(transact)
 
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(had_no_effect),
+            stop=tenacity.stop_after_attempt(5),
+            reraise=True,
+        )
         try:
-            result, topics = await attempt()
-        except (
-            asyncpg.InvalidAuthorizationSpecificationError,
-            asyncpg.InvalidCatalogNameError,
-        ) as e:
-            raise UnreachableError(f"Cannot use {self._name}: {e}. Check hub.database.") from None
+            done: tuple[T, set[str]] = await retrying(attempt)
         except DBAPIError as error:
-            state = getattr(error.orig, "sqlstate", None) or "08"
-            if not (error.connection_invalidated or state.startswith(_PASSING)):
-                raise
-            raise self._away(error.orig) from error
+            if _state(error) == _NOT_ALLOWED:
+                raise UnreachableError(
+                    f"The user in hub.database must own its database: {error.orig}"
+                ) from None
+            if error.connection_invalidated or _state(error).startswith(_PASSING):
+                raise _away(error.orig) from error
+            raise
         except _AWAY as error:
-            raise self._away(error) from error
+            raise _away(error) from error
+        result, topics = done
         self.signals.publish(topics)
         if shared := topics - {signals.QUEUE}:  # whoever changes the queue also serves it
             self._topics |= shared
             self._pending.set()
         return result
-
-    def _away(self, error: BaseException | None) -> UnreachableError:
-        return UnreachableError(f"The hub cannot reach its database: {error or 'no answer'}")
 
     def post(self, letter: bytes) -> None:
         text = base64.b64encode(letter).decode() + "."
@@ -106,8 +130,8 @@ class Postgres(Database):
                     await self._exchange(connection)
                 finally:
                     connection.terminate()
-            except _AWAY as error:
-                log.warning("database_unreachable", database=self._name, error=str(error))
+            except (UnreachableError, *_AWAY) as error:
+                log.warning("database_unreachable", error=str(error))
                 await asyncio.sleep(1)
 
     async def _exchange(self, connection: Any) -> None:
@@ -141,7 +165,3 @@ class Postgres(Database):
     async def close(self) -> None:
         await super().close()
         await self._engine.dispose()
-
-
-# A hub that vanishes must not keep its locks from the others.
-_SESSION = {"idle_in_transaction_session_timeout": f"{CALL_SECONDS}s", "jit": "off"}
