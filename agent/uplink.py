@@ -1,5 +1,6 @@
 """A host's connection to its hub. The daemon has one, and so has each worker."""
 
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from http import HTTPStatus
@@ -20,6 +21,8 @@ log = structlog.get_logger()
 
 # Longer than the hub holds a poll, so only a dead link is this quiet.
 SILENCE_SECONDS = 60
+PROBE_SECONDS = 10
+UNANSWERED_SECONDS = 30
 
 
 class Uplink:
@@ -38,7 +41,7 @@ class Uplink:
                     raise error_for(response.status, await response.read())
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise UnreachableError(f"Cannot reach the hub: {error or 'no answer'}") from error
+            raise UnreachableError(f"Cannot reach the hub: {str(error) or 'no answer'}") from error
 
     @asynccontextmanager
     async def websocket(self, path: str) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
@@ -57,13 +60,25 @@ class Uplink:
             return await response.json()
 
 
+def _wary_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A hub whose machine has vanished sends no reset, and the kernel would wait 15 minutes."""
+    link = socket.socket(*address[:3])
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PROBE_SECONDS)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, PROBE_SECONDS)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNANSWERED_SECONDS * 1000)
+    return link
+
+
 @asynccontextmanager
 async def connect(settings: Settings) -> AsyncIterator[Uplink]:
     timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=SILENCE_SECONDS)
     async with AsyncExitStack() as stack:
         connector: aiohttp.BaseConnector
         if remote := settings.hub_endpoint():
-            connector = aiohttp.TCPConnector(ssl=remote.tls or True, limit=0)
+            connector = aiohttp.TCPConnector(
+                ssl=remote.tls or True, limit=0, socket_factory=_wary_socket
+            )
         else:
             address = stack.enter_context(socket_address(settings.state_dir / SOCKET))
             connector = aiohttp.UnixConnector(address, limit=0)

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import click
+
 from agent.cli.options import config_file
 from agent.protocol import places
 from agent.protocol.endpoint import Endpoint, endpoint, read_token
@@ -130,6 +132,8 @@ def _path(text: str) -> Path:
 
 
 def _check_settings() -> None:
+    if not click.get_current_context(silent=True):  # only the command's own thread knows --config
+        return
     from agent.config import load_settings
 
     if (file := places.find_config(config_file())) and file.exists():

@@ -12,7 +12,8 @@ from agent.cli.client import Client
 from agent.cli.options import config_file, config_option
 from agent.config import Settings, load_settings
 from agent.protocol import places
-from agent.protocol.endpoint import endpoint
+from agent.protocol.callers import Role, token_prefix
+from agent.protocol.endpoint import endpoint, read_token
 from agent.protocol.errors import UsageError
 
 ca_option = click.option(
@@ -60,13 +61,23 @@ def login(url: str, token: str | None, ca_file: Path | None) -> None:
       agent login https://hub.example:8443
     """
 
-    def check(client: Client, _: Settings) -> str:
+    def check(client: Client, settings: Settings) -> str:
+        if _is_a_hosts(settings.hub.token_file):
+            raise UsageError(
+                f"{settings.hub.token_file} is this host's credential, and would be lost. "
+                "Log in as another user, or with --config and a file in another folder."
+            )
         caller = client.call("GET", "/whoami")
         click.echo(f"You are {caller['name']} ({caller['role']}) at {url}.")
         assert client.remote
         return client.remote.token
 
     _enrol(_settings_file(places.user_config()), url, token, ca_file, check)
+
+
+def _is_a_hosts(token_file: Path | None) -> bool:
+    stored = read_token(token_file) if token_file and token_file.exists() else ""
+    return stored.startswith(token_prefix(Role.HOST))
 
 
 def _settings_file(default: Path) -> Path:

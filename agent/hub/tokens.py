@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import secrets
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
@@ -15,7 +14,7 @@ from sqlalchemy import delete, insert, or_, select, update
 from agent.hub import signals
 from agent.hub.store.database import Database, Record, Transaction
 from agent.hub.store.schema import tokens
-from agent.protocol.callers import Caller, Role
+from agent.protocol.callers import Caller, Role, token_prefix
 from agent.protocol.errors import UnreachableError, UsageError
 from agent.protocol.http import RefusedError
 from agent.protocol.messages import TokenRequest
@@ -30,12 +29,13 @@ def digest(token: str) -> str:
 
 
 def create(tx: Transaction, request: TokenRequest, by: str) -> dict[str, Any]:
-    token, now = f"fleet_{secrets.token_hex(32)}", time.time()
+    token, now = token_prefix(request.role) + secrets.token_hex(32), time.time()
     row = {
         "id": secrets.token_hex(4),
         "name": request.name,
         "role": request.role,
         "uses": request.uses if request.role is Role.JOIN else None,
+        "repositories": request.repositories,
         "created_by": by,
         "created_at": now,
         "expires_at": request.seconds and now + request.seconds,
@@ -109,7 +109,7 @@ class Gate:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._known: dict[str, Record] = {}
-        self._requests: dict[str, set[asyncio.Task[Any]]] = defaultdict(set)
+        self._requests: dict[asyncio.Task[Any], str] = {}
 
     async def identify(self, token: str) -> Caller:
         hashed = digest(token)
@@ -118,23 +118,24 @@ class Gate:
             raise _unknown()
         if row.role != Role.JOIN:  # which its own request spends
             self._known[hashed] = row
-        return Caller(row.name, Role(row.role))
+        return Caller(row.name, Role(row.role), repositories=tuple(row.repositories or ()))
 
     @contextmanager
     def serving(self, token: str) -> Iterator[None]:
-        requests, task = self._requests[digest(token)], asyncio.current_task()
+        task = asyncio.current_task()
         assert task
-        requests.add(task)
+        self._requests[task] = digest(token)
         try:
             yield
         finally:
-            requests.discard(task)
+            del self._requests[task]
 
     async def sweep(self) -> None:
         if known := set(self._known):
-            for hashed in known - await self._db.read(_live_digests):
-                self._known.pop(hashed, None)
-                for task in self._requests.pop(hashed, set()) - {asyncio.current_task()}:
+            gone = known - await self._db.read(_live_digests)
+            self._known = {hashed: row for hashed, row in self._known.items() if hashed not in gone}
+            for task, hashed in self._requests.items():
+                if hashed in gone and task is not asyncio.current_task():
                     task.cancel()
 
     async def run(self) -> None:

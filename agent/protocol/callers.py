@@ -26,10 +26,16 @@ class Role(StrEnum):
     ADMIN = "admin"  # may do what any role may
 
 
+def token_prefix(role: Role) -> str:
+    """For people and secret scanners. The hub goes by its own record."""
+    return f"fleet_{role}_"
+
+
 class Caller(NamedTuple):
     name: str
     role: Role
     is_operator: bool = False  # root or the daemon's own user, on its socket
+    repositories: tuple[str, ...] = ()  # whose jobs from a forge count as the caller's
 
     @property
     def host(self) -> str | None:
@@ -44,7 +50,11 @@ def require(caller: Caller, roles: Collection[Role]) -> None:
         why = f"{caller.name} may only read status here. To run jobs, join the group '{GROUP}'."
     else:
         why = f"This needs the role {' or '.join(sorted(roles))}, not {caller.role}."
-        why += " Use `agent login` with a token for it." if caller.role is Role.HOST else ""
+        why += (
+            " Run it on the hub, or as a user who has done `agent login`."
+            if caller.role is Role.HOST
+            else ""
+        )
     raise RefusedError(HTTPStatus.FORBIDDEN, why)
 
 

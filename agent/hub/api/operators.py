@@ -27,7 +27,9 @@ async def list_tokens(call: Call) -> object:
 
 @routes.add("DELETE", "/tokens/{which}")
 async def revoke_token(call: Call) -> object:
-    return {"revoked": await call.hub.db.write(tokens.revoke, call.request.match_info["which"])}
+    count = await call.hub.db.write(tokens.revoke, call.request.match_info["which"])
+    await call.hub.gate.sweep()  # the other hubs do so when the signal reaches them
+    return {"revoked": count}
 
 
 @routes.add("POST", "/join", Role.JOIN)
