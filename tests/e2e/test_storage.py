@@ -10,6 +10,8 @@ import pytest
 from tests.support.fleet import BUSYBOX, DEBIAN, NONROOT, one_job, until
 from tests.support.git import commit, files_in, git
 
+SETTINGS = {"storage": {"max_upload_size": "20MB"}}
+
 
 def uses(action, id=None, tolerant=False, **inputs):
     given = {name.replace("_", "-"): value for name, value in inputs.items()}
@@ -213,6 +215,21 @@ def test_a_file_that_cannot_be_read_leaves_nothing_stored(agent, repository):
     (job,) = agent.results(one_job(steps, container=NONROOT), status=0).values()
     said(job["log"], "The cache k was not saved", "Permission denied", "No cache was restored")
     assert [artifact["name"] for artifact in agent.json("artifacts", job["run"])] == ["logs"]
+    assert len(files_in(agent.state / f"blobs/runs/{job['run']}/artifacts")) == 1
+
+
+def test_a_refusal_stops_an_upload_that_is_under_way(agent, repository):
+    steps = [
+        "head -c 60000000 /dev/urandom >big; seq 300000 >small; sha256sum small >sum",
+        upload(path="big", tolerant=True),
+        upload(path="small"),
+        upload(path="big", tolerant=True),
+        "rm small",
+        download(name="artifact"),
+        "sha256sum -c sum",
+    ]
+    (job,) = agent.results(one_job(steps), status=0).values()
+    said(job["log"], "may hold 20,000,000 bytes", "already uploaded")
     assert len(files_in(agent.state / f"blobs/runs/{job['run']}/artifacts")) == 1
 
 

@@ -14,7 +14,9 @@ from agent.uplink import persistently
 from agent.worker import transfer
 from agent.worker.invocation import Invocation
 
-_MAX_THREADS = 4  # each holds about 25 MB
+_LEVEL = 3
+_MAX_THREADS = 4
+_BYTES_PER_THREAD = 2 << 20  # zstd's own choice takes three times the memory
 
 
 def route(step: Invocation, path: str) -> str:
@@ -60,8 +62,7 @@ async def upload(
     """The hub's answer. The request is ended only once `tar` has succeeded, and else broken off."""
 
     async def attempt() -> Any:
-        threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
-        zstd = zstandard.ZstdCompressor(threads=threads, write_checksum=True).compressobj()
+        zstd = _compressor().compressobj()
         queue: asyncio.Queue[bytes | None] = asyncio.Queue(2)
 
         async def compress(chunk: bytes) -> None:
@@ -86,3 +87,11 @@ async def upload(
         return answer.result()
 
     return await persistently(attempt)
+
+
+def _compressor() -> zstandard.ZstdCompressor:
+    threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+    parameters = zstandard.ZstdCompressionParameters.from_level(
+        _LEVEL, threads=threads, job_size=_BYTES_PER_THREAD, write_checksum=True
+    )
+    return zstandard.ZstdCompressor(compression_params=parameters)
