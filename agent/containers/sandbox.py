@@ -195,6 +195,8 @@ class Sandbox:
                 await asyncio.shield(relay)
                 return await running.status()
             except BaseException:
+                if stdout:  # it may have no reader now, and the engine hangs on unread output
+                    running.writer.transport.abort()
                 await uninterrupted(self._stop_exec(running, "INT"))
                 await asyncio.wait([relay], timeout=LINGER_SECONDS)
                 relay.cancel()

@@ -1,11 +1,12 @@
 """Snapshots, caches, artifacts and the bulk of logs, in a folder or in S3."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, BinaryIO, Self
 
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, ObjectStore, from_url
@@ -55,6 +56,8 @@ class Blobs:
 
     async def stream(self, key: str) -> AsyncIterator[bytes]:
         """Raises FileNotFoundError here, not at the first chunk."""
+        if isinstance(self._store, LocalStore):  # its own stream changes threads for each 8 KiB
+            return _read(Path(self._store.prefix or "/", key).open("rb"))
 
         async def chunks() -> AsyncIterator[bytes]:
             with _translated():
@@ -74,6 +77,12 @@ class Blobs:
         for key in keys:
             with suppress(FileNotFoundError), _translated():
                 await self._store.delete_async(key)
+
+
+async def _read(file: BinaryIO) -> AsyncIterator[bytes]:
+    with file:
+        while chunk := await asyncio.to_thread(file.read, 1 << 20):
+            yield chunk
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.fleet import BUSYBOX, DEBIAN, NONROOT, one_job, until
 from tests.support.git import commit, files_in, git
+from tests.support.images import derived_image
 
 SETTINGS = {"storage": {"max_upload_size": "20MB"}}
 
@@ -218,7 +219,8 @@ def test_a_file_that_cannot_be_read_leaves_nothing_stored(agent, repository):
     assert len(files_in(agent.state / f"blobs/runs/{job['run']}/artifacts")) == 1
 
 
-def test_a_refusal_stops_an_upload_that_is_under_way(agent, repository):
+@pytest.mark.parametrize("env", [[], ["NOT-FOR-SH=1"]], ids=["launcher", "exec"])
+def test_a_refusal_stops_an_upload_that_is_under_way(agent, repository, engine, env):
     steps = [
         "head -c 60000000 /dev/urandom >big; seq 300000 >small; sha256sum small >sum",
         upload(path="big", tolerant=True),
@@ -228,7 +230,8 @@ def test_a_refusal_stops_an_upload_that_is_under_way(agent, repository):
         download(name="artifact"),
         "sha256sum -c sum",
     ]
-    (job,) = agent.results(one_job(steps), status=0).values()
+    with derived_image(engine, "true", Env=env) as image:
+        (job,) = agent.results(one_job(steps, container=image), status=0).values()
     said(job["log"], "may hold 20,000,000 bytes", "already uploaded")
     assert len(files_in(agent.state / f"blobs/runs/{job['run']}/artifacts")) == 1
 
