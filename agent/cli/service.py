@@ -1,29 +1,28 @@
 """Wires a daemon and a hub together in one process, and runs them until they are told to stop."""
 
 import asyncio
-import fcntl
-import logging
 import os
 import resource
-import signal
 import socket
 import ssl
-import sys
-from collections.abc import AsyncIterator, Coroutine, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import structlog
 
+from agent.cli import service_log
+from agent.cli.lifetime import Loader, Loop, as_service, sole_owner, until_stopped
 from agent.config import Settings, split_address
-from agent.host import device_routes, local, metrics
+from agent.host import device_routes, local
 from agent.host.daemon import Daemon, open_daemon
 from agent.protocol import places
 from agent.protocol.endpoint import is_loopback
-from agent.protocol.errors import BusyError, UsageError
-from agent.protocol.waiting import first_of
+from agent.protocol.errors import UsageError
+from agent.protocol.states import DeviceState
 from agent.serving import listening
+from agent.systemd import claim, scope
 from agent.worker.spawner import Spawner
 
 if TYPE_CHECKING:
@@ -35,39 +34,75 @@ DEFAULT_HUB_ADDRESS = "127.0.0.1:8443"
 IDLE_CHECK_SECONDS = 0.2
 
 
-def run_daemon(settings: Settings) -> None:
+def run_daemon(load: Loader, unit: str | None) -> None:
+    """`unit` is the systemd service that we are, and that workers are to outlive."""
+    settings = load()
     socket_path = settings.state_dir / places.SOCKET
 
     async def serve(spawner: Spawner) -> None:
-        async with (
-            open_daemon(settings, spawner) as daemon,
-            listening(metrics.application(daemon), settings.metrics.listen),
-        ):
+        async with AsyncExitStack() as stack:
+            enter, hub = stack.enter_async_context, None
+            daemon = await enter(open_daemon(settings, spawner))
             if settings.hub.url:
                 (app := local.application(daemon)).add_routes(device_routes.routes(daemon))
-                async with listening(app, socket_path):
-                    await _until_stopped(daemon.run())
+                await enter(listening(app, socket_path))
             else:
-                async with _hub(settings, daemon, socket_path, settings.hub.listen) as hub:
-                    await _until_stopped(hub.run(), daemon.run())
+                hub = await enter(_hub(settings, daemon, socket_path, settings.hub.listen))
+            metrics = daemon.exporter.application(hub.metrics.of_fleet if hub else None)
+            await enter(listening(metrics, settings.metrics.listen))
 
-    _configure_logging()
+            def reload(new: Settings) -> None:
+                daemon.reload(new)
+                if hub:
+                    _reload_hub(hub, new)
+
+            loops = _hub_loops(hub) if hub else []
+            await until_stopped(
+                *loops,
+                daemon.run(),
+                _see_jobs_out(settings, daemon, spawner),
+                as_service(
+                    settings, load, reload, lambda: _status_line(daemon), lambda: daemon.ticked_at
+                ),
+            )
+        os._exit(0)  # Python would wait for threads, which a hung engine or driver never lets go
+
+    service_log.to_standard_error()
     settings.hub_endpoint()  # read now, for the workers to inherit
-    with _sole_owner(settings.state_dir):
-        asyncio.run(serve(Spawner.start(settings)))
+    with sole_owner(settings.state_dir):
+        spawner = Spawner.start(settings)
+        if unit:
+            claim.stake(settings.state_dir, unit)
+            scope.move_out(spawner.pid, unit)
+        asyncio.run(serve(spawner))
 
 
-def run_hub(settings: Settings) -> None:
+def run_hub(load: Loader) -> None:
+    settings = load()
+
     async def serve() -> None:
         address = settings.hub.listen or DEFAULT_HUB_ADDRESS
-        async with _hub(settings, None, settings.state_dir / places.SOCKET, address) as hub:
+        # The default port is the daemon's, which may be on this machine too.
+        metrics = [settings.metrics.listen] if "listen" in settings.metrics.model_fields_set else []
+        async with (
+            _hub(settings, None, settings.state_dir / places.SOCKET, address) as hub,
+            listening(hub.metrics.application(), *metrics),
+        ):
             log.info("listening", address=address)
-            await _until_stopped(hub.run())
+            await until_stopped(
+                *_hub_loops(hub),
+                as_service(
+                    settings,
+                    load,
+                    lambda new: _reload_hub(hub, new),
+                    lambda: f"Listening on {address}; profiles: {len(hub.planner.profiles)}",
+                ),
+            )
 
-    _configure_logging()
+    service_log.to_standard_error()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each host takes two
-    with _sole_owner(settings.state_dir):
+    with sole_owner(settings.state_dir):
         asyncio.run(serve())
 
 
@@ -94,18 +129,19 @@ def run_standalone(settings: Settings, lifeline: socket.socket, archive: Path | 
             open_daemon(settings, spawner) as daemon,
             _hub(settings, daemon, socket_path) as hub,
         ):
-            await _until_stopped(hub.run(), daemon.run(), until_idle(hub, daemon))
+            await until_stopped(hub.run(), daemon.run(), until_idle(hub, daemon))
 
     async def serve_archive(socket_path: Path) -> None:
         async with _hub(settings, None, socket_path):
             await released()
 
     if archive:
-        _log_to(Path(os.devnull))
+        service_log.to_file(Path(os.devnull))
         asyncio.run(serve_archive(archive))
         return
-    with _sole_owner(settings.state_dir):
-        _log_to(settings.state_dir / "standalone.log")
+    claim.respect(settings.state_dir)
+    with sole_owner(settings.state_dir):
+        service_log.to_file(settings.state_dir / "standalone.log")
         asyncio.run(serve(Spawner.start(settings)))
 
 
@@ -123,8 +159,15 @@ async def _hub(
         app = application(hub)
         if daemon:
             app.add_routes(device_routes.routes(daemon))
+            hub.metrics.live[daemon.name] = daemon.exporter.telemetry
         async with listening(app, *addresses, tls=tls):
             yield hub
+
+
+def _hub_loops(hub: "Hub") -> list[Loop]:
+    from agent.forges import connectors
+
+    return [hub.run(), *connectors.loops(hub)]
 
 
 def _tls(settings: Settings, address: str) -> ssl.SSLContext | None:
@@ -146,60 +189,32 @@ def _tls(settings: Settings, address: str) -> ssl.SSLContext | None:
     return None
 
 
-async def _until_stopped(*loops: Coroutine[Any, Any, None]) -> None:
-    """By SIGTERM or SIGINT, or by the end of a loop: one that fails takes the process with it."""
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    try:
-        await first_of(*loops, stop.wait())
-    except ExceptionGroup as group:
-        raise group.exceptions[0] from None
-    log.info("stopped")
+def _reload_hub(hub: "Hub", settings: Settings) -> None:
+    from agent.hub import signals
+
+    hub.planner.profiles = settings.profiles
+    hub.db.signals.publish([signals.QUEUE])
 
 
-@contextmanager
-def _sole_owner(state_dir: Path) -> Iterator[None]:
-    try:
-        state_dir.mkdir(mode=0o711, parents=True, exist_ok=True)
-        lock = os.open(state_dir / "agent.lock", os.O_RDWR | os.O_CREAT, 0o600)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot use {state_dir}: {error.strerror}. Set state_dir to a folder of this user's."
-        ) from None
-    try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise BusyError(
-                f"Another agent is using {state_dir}. Stop it, or set state_dir to another folder."
-            ) from None
-        yield
-    finally:
-        os.close(lock)
+async def _see_jobs_out(settings: Settings, daemon: Daemon, spawner: Spawner) -> None:
+    """Ends only if the host shuts down, once the hub knows what became of the jobs."""
+    await spawner.shutting_down.wait()
+    log.warning("host_shutting_down", jobs=len(daemon.supervisor.attempts))
+    full = settings.host.model_copy(update={"labels": daemon.registration().labels, "max_jobs": 0})
+    daemon.reload(settings.model_copy(update={"host": full}))
+    with suppress(TimeoutError):
+        async with asyncio.timeout(scope.STOP_SECONDS - 5):
+            while daemon.supervisor.attempts:
+                await asyncio.sleep(IDLE_CHECK_SECONDS)
 
 
-def _log_to(file: Path) -> None:
-    with (
-        open(os.devnull) as nothing,
-        open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)) as out,
-    ):
-        for stream, source in enumerate((nothing, out, out)):
-            os.dup2(source.fileno(), stream)
-    _configure_logging()
-
-
-def _configure_logging() -> None:
-    """For people at a terminal, and otherwise one JSON object a line."""
-    processors = structlog.processors
-    at_terminal = sys.stderr.isatty()
-    structlog.configure(
-        processors=[
-            processors.add_log_level,
-            processors.TimeStamper("iso"),
-            processors.format_exc_info,
-            structlog.dev.ConsoleRenderer() if at_terminal else processors.JSONRenderer(),
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
-    )
+def _status_line(daemon: Daemon) -> str:
+    status = daemon.status()
+    states = [device.state for device in status.devices.values()]
+    counts = [f"{states.count(state)} {state}" for state in DeviceState if state in states]
+    parts = [f"Jobs: {len(status.attempts)}", f"devices: {', '.join(counts) or 'none'}"]
+    if status.refusing:
+        parts.append(f"taking no jobs: {status.refusing}")
+    if not daemon.registered.is_set():
+        parts.append("waiting for the hub")
+    return "; ".join(parts)

@@ -1,7 +1,9 @@
 """Forks workers from a process that has done their imports, which would cost each one 0.6 s.
 
 The spawner is itself forked from the daemon, before that has threads or an event loop. It lives as
-long as the daemon does; the workers live on.
+long as the daemon does; the workers live on. SIGTERM means to it what it means to them: the host is
+shutting down. It passes that on, and stays, which keeps systemd from stopping the daemon before the
+hub has heard how the jobs ended.
 """
 
 import asyncio
@@ -11,18 +13,22 @@ import signal
 import socket
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, Self
 
 from agent.config import Settings
 from agent.protocol.messages import Instruction, Progress, Result
 from agent.protocol.places import socket_address
-from agent.worker.folder import JobFolder
+from agent.protocol.states import Cause
+from agent.worker.folder import JobFolder, write_whole
 from agent.worker.main import work
 
 
 class Spawner:
-    def __init__(self, channel: socket.socket) -> None:
+    def __init__(self, pid: int, channel: socket.socket) -> None:
+        self.pid = pid
+        self.shutting_down = asyncio.Event()  # set only while `died` is awaited
         self._channel = channel
 
     @classmethod
@@ -31,12 +37,12 @@ class Spawner:
             message.model_rebuild()  # once here, not once in each worker
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         gc.freeze()  # a collection would touch, and so copy, the pages that the forks share
-        if os.fork() == 0:
+        if (pid := os.fork()) == 0:
             os.closerange(3, theirs.fileno())
             os.closerange(theirs.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
             _serve(theirs, settings)
         theirs.close()
-        return cls(ours)
+        return cls(pid, ours)
 
     def spawn(self, folder: JobFolder) -> None:
         """The worker's socket takes connections as soon as this returns."""
@@ -47,18 +53,33 @@ class Spawner:
 
     async def died(self) -> None:
         self._channel.setblocking(False)
-        await asyncio.get_running_loop().sock_recv(self._channel, 1)
+        while await asyncio.get_running_loop().sock_recv(self._channel, 1):
+            self.shutting_down.set()
 
 
 def _serve(channel: socket.socket, settings: Settings) -> NoReturn:
+    shutting_down = False
+
+    def pass_on(*_: object) -> None:
+        nonlocal shutting_down
+        shutting_down = True
+        channel.send(b"!")
+
     try:
         os.setsid()  # Ctrl-C at the daemon's terminal is not for jobs
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the workers
+        signal.signal(signal.SIGTERM, pass_on)
         while (request := socket.recv_fds(channel, 4096, 1))[0]:
             path, (listener,) = request[:2]
-            if os.fork() == 0:
+            folder = JobFolder(Path(os.fsdecode(path)))
+            if shutting_down:
+                result = Result.failure(Cause.HOST_LOST, "the host is shutting down")
+                with suppress(OSError):
+                    write_whole(folder.result, result.model_dump_json())
+            elif os.fork() == 0:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 channel.close()
-                _become_worker(JobFolder(Path(os.fsdecode(path))), listener, settings)
+                _become_worker(folder, listener, settings)
             os.close(listener)
     finally:
         os._exit(0)
