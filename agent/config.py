@@ -34,6 +34,7 @@ from agent.protocol.grants import Grants
 from agent.protocol.health import HealthOptions
 from agent.protocol.messages import HaltWhen, Name
 from agent.protocol.metrics import MAX_SEND_SECONDS
+from agent.protocol.origins import REPOSITORY_PATTERN
 from agent.protocol.places import TOKEN, default_state_dir, find_config, read_config
 
 _KEY = re.compile(r""""[^"]*"|'[^']*'|[\w-]+""")
@@ -55,6 +56,18 @@ def _postgres(url: str) -> str:
     if not url.startswith(("postgresql://", "postgres://")):
         raise ValueError("it must start with postgresql://. For SQLite, leave it out")
     return url
+
+
+def _allowed(entry: str) -> str:
+    if not re.fullmatch(f"user:.+|repo:{REPOSITORY_PATTERN}", entry):
+        raise ValueError("each entry must be user:NAME, repo:OWNER/NAME or repo:OWNER/*")
+    return entry
+
+
+def _release(version: str) -> str:
+    if not re.fullmatch(r"latest|v?[0-9]+\.[0-9]+\.[0-9]+", version := version.lower()):
+        raise ValueError('it must be "latest" or a release, such as "2.336.0"')
+    return version.removeprefix("v")
 
 
 def _listed(value: object) -> object:
@@ -121,6 +134,23 @@ class Actions(Section):
     tool_cache: Location | None = None
 
 
+class Runner(Section):
+    version: Annotated[str, AfterValidator(_release)] = "latest"
+    sha256: (
+        Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)] | None
+    ) = None
+    releases_url: str = "https://api.github.com/repos/actions/runner/releases"
+    download_url: str = "https://github.com/actions/runner/releases/download"
+    folder: Location | None = None
+    connect_seconds: PositiveFloat = 120
+
+    @model_validator(mode="after")
+    def _a_checksum_is_of_one_release(self) -> Self:
+        if self.sha256 and self.version == "latest":
+            raise ValueError("a checksum is that of one release, so set its version too")
+        return self
+
+
 class Storage(Section):
     run_days: PositiveFloat = 90
     artifact_days: PositiveFloat = 90
@@ -158,12 +188,15 @@ class Profile(Section):
     priority: int = Field(default=0, ge=-100, le=100)
     reruns: int = Field(default=0, ge=0, le=10)
     grants: Grants = Grants()
-    allow: list[Annotated[str, Field(pattern=r"^user:.+")]] = []
+    allow: list[Annotated[str, AfterValidator(_allowed)]] = []
 
     @model_validator(mode="after")
     def _grants_are_not_for_everyone(self) -> Self:
         if self.grants and not self.allow:
-            raise ValueError('a profile with grants must say who may use it: allow = ["user:NAME"]')
+            raise ValueError(
+                "a profile with grants must say who may use it: "
+                'allow = ["user:NAME", "repo:OWNER/NAME"]'
+            )
         return self
 
 
@@ -177,6 +210,7 @@ class Settings(BaseSettings, env_prefix="FLEET_", env_nested_delimiter="__"):
     jobs: Jobs = Jobs()
     halt: Halt = Halt()
     actions: Actions = Actions()
+    runner: Runner = Runner()
     storage: Storage = Storage()
     metrics: Metrics = Metrics()
     hub: Hub = Hub()

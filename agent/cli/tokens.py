@@ -27,16 +27,22 @@ def token() -> None:
 @click.argument("name")
 @click.option("--role", type=click.Choice(["user", "admin", "host", "metrics"]), default="user")
 @click.option("--days", type=POSITIVE, help="How long it lasts [default: until it is revoked].")
+@click.option(
+    "--repo",
+    multiple=True,
+    metavar="OWNER/NAME",
+    help="It may attach to and cancel the jobs that a forge sends for this one, or for OWNER/*.",
+)
 @json_option
 @config_option
-def create(name: str, role: str, days: float | None, as_json: bool) -> None:
+def create(name: str, role: str, days: float | None, repo: tuple[str, ...], as_json: bool) -> None:
     """Print a new token for NAME. It is shown only this once.
 
     \b
     Example:
       agent token create ada --days 90
     """
-    request = {"name": name, "role": role, "seconds": days and days * 86400}
+    request = {"name": name, "role": role, "seconds": days and days * 86400, "repositories": repo}
     _show(find_hub().call("POST", "/tokens", request), "login", as_json)
 
 
@@ -86,12 +92,13 @@ def list_tokens(as_json: bool) -> None:
             t["id"],
             t["name"],
             t["role"],
+            " ".join(t["repositories"] or ()),
             t["created_by"],
             t["expires_at"] and text.moment(t["expires_at"]),
         ]
         for t in tokens
     ]
-    click.echo(text.table(["ID", "NAME", "ROLE", "MADE BY", "EXPIRES"], rows))
+    click.echo(text.table(["ID", "NAME", "ROLE", "REPOSITORIES", "MADE BY", "EXPIRES"], rows))
 
 
 @token.command()

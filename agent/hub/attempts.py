@@ -1,6 +1,6 @@
 """An attempt at a job, from the hub's side: ordered, begun, and ended or tried again."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from http import HTTPStatus
 
 import structlog
@@ -8,7 +8,8 @@ from sqlalchemy import select, update
 
 from agent.hub import hosts, logs, sessions, signals
 from agent.hub.matching import Fit, Wants, fit
-from agent.hub.planning import Planner, lock_run
+from agent.hub.planning import Planner
+from agent.hub.plans import lock_run
 from agent.hub.rows import Attempt, RunOptions, Target, current_attempt, find_job
 from agent.hub.store import schema
 from agent.hub.store.database import Record, Transaction
@@ -42,13 +43,19 @@ def orders(tx: Transaction, planner: Planner, vault: Vault, host: str, poll: Pol
             if job.cancels > poll.attempts[name]:
                 cancel[name] = Cancel(count=job.cancels, reason=job.cancel_reason)
         elif job.cancels or job.begun or job.log_size > job.log_start:
-            end(tx, planner, job, Result.failure(Cause.HOST_LOST, f"{host} has lost track of it"))
+            if name not in _acknowledged(tx, host):  # or else the poll is older than the attempt
+                lost = Result.failure(Cause.HOST_LOST, f"{host} has lost track of it")
+                end(tx, planner, job, lost)
         else:
             try:
                 start.append(planner.assignment(tx, job, vault))
             except UsageError as error:
                 end(tx, planner, job, Result.failure(Cause.WORKFLOW, str(error)))
     return Orders(start=start, cancel=cancel, sessions=sessions.take_pending(tx, host))
+
+
+def _acknowledged(tx: Transaction, host: str) -> Collection[str]:
+    return set(hosts.find_host(tx, host).status["attempts"])
 
 
 def begin(tx: Transaction, attempt: Attempt) -> None:
@@ -58,19 +65,22 @@ def begin(tx: Transaction, attempt: Attempt) -> None:
 
 def finish(tx: Transaction, planner: Planner, attempt: Attempt, report: Finish) -> None:
     job = current_attempt(tx, attempt, lock=False)
+    hosts.lock_host(tx, job.host)
     end(tx, planner, job, report.result)
-    hosts.report(tx, job.host, report.status)
+    hosts.store_status(tx, job.host, report.status)
 
 
-def host_left(tx: Transaction, planner: Planner, host: str, last_seen: float) -> None:
+def host_left(tx: Transaction, planner: Planner, host: str, last_poll: float) -> None:
     """What it was given but has not acknowledged goes to another host at once."""
-    if not hosts.go_offline(tx, host, last_seen):
+    tx.lock("dispatch")  # so that no job is on its way there
+    if not hosts.is_last_poll(tx, host, last_poll):
         return
-    acknowledged = hosts.find_host(tx, host).status["attempts"]
+    acknowledged = _acknowledged(tx, host)
     for job in on_host(tx, host):
         if ticket(job.id, job.attempt) not in acknowledged:
             result = Result.failure(Cause.HOST_LOST, f"{host} went offline")
             end(tx, planner, job, result, unless_begun=True)
+    hosts.go_offline(tx, host, last_poll)
 
 
 def end(
@@ -91,7 +101,9 @@ def end(
     if result.cause in _HOST_BOUND:
         wants = wants._replace(avoid=(*wants.avoid, job.host))
     profile = planner.profiles.get(job.resources["profile"])
-    allowed = max(RunOptions(**run.options).reruns, profile.reruns if profile else 0)
+    options = RunOptions(**run.options)
+    # A forge owns the reruns of its jobs.
+    allowed = 0 if options.origin else max(options.reruns, profile.reruns if profile else 0)
     within = job.reruns < allowed if job.begun else job.attempt - job.reruns < MAX_FALSE_STARTS
     if within and _has_a_host(tx, planner, wants):
         _queue_again(tx, job, wants, result)
@@ -102,7 +114,10 @@ def end(
 def _has_a_host(tx: Transaction, planner: Planner, wants: Wants) -> bool:
     c = schema.hosts.c
     others = tx.execute(select(c.registration).where(c.name.not_in(wants.avoid))).scalars()
-    return any(isinstance(fit(wants, Registration(**h), planner.profiles), Fit) for h in others)
+    return any(
+        isinstance(fit(wants, Registration(**h), planner.profiles, suggest=False), Fit)
+        for h in others
+    )
 
 
 def _queue_again(tx: Transaction, job: Record, wants: Wants, result: Result) -> None:

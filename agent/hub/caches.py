@@ -14,7 +14,7 @@ from sqlalchemy import and_, delete, exists, func, insert, or_, select, update
 
 from agent.config import Settings
 from agent.hub.blobs import Blobs
-from agent.hub.rows import Attempt, current_attempt
+from agent.hub.rows import Attempt, RunOptions, current_attempt
 from agent.hub.store.database import Database, Transaction
 from agent.hub.store.schema import jobs, runs
 from agent.hub.store.storage_schema import caches
@@ -97,15 +97,23 @@ def _scopes(tx: Transaction, attempt: Attempt) -> list[str]:
     """The run's own, which is the one that it saves to, then its base's and the default branch's.
 
     Whoever submits a run says what its repository and ref are, so each submitter has their own.
+    A forge is one submitter. It runs some of a fork's events on the base's ref, which those must
+    not save to.
     """
     current_attempt(tx, attempt, lock=False)
-    run = tx.execute(select(runs.c.submitter, runs.c.context).where(runs.c.id == attempt.run)).one()
+    run = tx.execute(
+        select(*runs.c["submitter", "context", "options"]).where(runs.c.id == attempt.run)
+    ).one()
     github = run.context["github"]
     branches = [github["base_ref"]]
     match github["event"]:
         case {"repository": {"default_branch": str(branch)}}:
             branches.append(branch)
-    refs = dict.fromkeys([github["ref"], *(f"refs/heads/{name}" for name in branches if name)])
+    origin = RunOptions(**run.options).origin
+    own = [f"fork {github['ref']}"] if origin and origin.from_fork else []
+    refs = dict.fromkeys(
+        [*own, github["ref"], *(f"refs/heads/{name}" for name in branches if name)]
+    )
     owner = [run.submitter, github["server_url"], github["repository"]]
     return [hashlib.sha256(json.dumps([*owner, ref]).encode()).hexdigest() for ref in refs]
 

@@ -162,7 +162,10 @@ class Intake:
         closure: Closure,
         options: RunOptions,
         secrets: Mapping[str, str],
-        **columns: str | None,
+        *,
+        submitter: str,
+        snapshot: str | None = None,
+        forge_run: str | None = None,
     ) -> tuple[int, Plan]:
         """Store and start a run. Its context can depend on its id."""
         options = options.model_copy(update={"has_groups": has_groups(closure.workflows)})
@@ -172,20 +175,33 @@ class Intake:
             "sources": closure.sources,
             "options": options.model_dump(mode="json"),
             "secrets": self._vault.seal(secrets),
+            "submitter": submitter,
+            "snapshot": snapshot,
+            "forge_run": forge_run,
+            "revision": FIRST_REVISION,
             "created_at": time.time(),
         }
-        run = tx.execute(insert(runs).returning(runs.c.id), row | columns).scalar_one()
+        run = tx.execute(_INSERT_RUN, row).scalar_one()
         context = context_of(run)
         plan = Plan.start(context, closure.workflows)
         planned = {
             "name": plan.nodes[0].name,
             "event": context.github["event_name"],
             "repository": context.github["repository"],
-            "context": asdict(context),
+            "context": vars(context),
         }
-        tx.execute(update(runs).where(runs.c.id == run), planned)
-        self._planner.start(tx, run, plan)
-        log.info("run_submitted", run=run, name=planned["name"], submitter=columns["submitter"])
+        tx.execute(_UPDATE_RUN, planned | {"run": run})
+        new = Run(
+            id=run,
+            repository=context.github["repository"],
+            submitter=submitter,
+            sources=closure.sources,
+            options=options,
+            snapshot=snapshot,
+            plan=plan,
+        )
+        self._planner.start(tx, new)
+        log.info("run_submitted", run=run, name=planned["name"], submitter=submitter)
         return run, plan
 
 

@@ -9,7 +9,7 @@ from agent.hub.matching import Profiles, refusal
 from agent.hub.plans import Plans, Run, Stored, lock_name
 from agent.hub.plans import lock_run as lock_run
 from agent.hub.plans import parsed as parsed
-from agent.hub.rows import Target, find_job
+from agent.hub.rows import RunOptions, Target, find_job
 from agent.hub.store.database import Record, Transaction
 from agent.hub.store.schema import jobs
 from agent.hub.vault import Vault
@@ -64,21 +64,20 @@ class Planner:
         """Returns the state that it is now in."""
         find_job(tx, target)
         check_owner(lock_run(tx, target.run), caller, "cancel")
+        return self.stop(tx, target, f"cancelled by {caller.name}")
+
+    def stop(self, tx: Transaction, target: Target, reason: str) -> str:
         run = self._plans.to_change(tx, target.run)
-        run.plan.cancel(target.number, f"cancelled by {caller.name}")
+        run.plan.cancel(target.number, reason)
         self._advance(run)
         self._settle(tx, run)
         return run.plan.nodes[target.number].state
 
-    def stop(self, tx: Transaction, target: Target, reason: str) -> None:
-        """Cancel on a forge's word."""
-        with self._changing(tx, target.run) as plan:
-            plan.cancel(target.number, reason)
-
     def rename(self, tx: Transaction, job: Target, name: str) -> None:
-        with self._changing(tx, job.run) as plan:
-            plan.nodes[job.number].name = name
-            plan.changed.add(plan.nodes[job.number])
+        run = self._plans.to_change(tx, job.run)
+        run.plan.nodes[job.number].name = name
+        run.plan.changed.add(run.plan.nodes[job.number])
+        self._settle(tx, run)
 
     def assignment(self, tx: Transaction, job: Record, vault: Vault) -> Assignment:
         run, sealed = self._plans.to_read(tx, job.run)
@@ -91,7 +90,8 @@ class Planner:
             run=str(job.run),
             name=node.name,
             file=node.file,
-            source=run.sources[node.file],
+            source="" if options.runner else run.sources[node.file],
+            runner=options.runner,
             key=node.key,
             contexts=run.plan.contexts(job.number),
             secrets=run.plan.secrets(job.number, vault.open(sealed)),
@@ -108,8 +108,9 @@ class Planner:
 
     def _advance(self, run: Run) -> None:
         def refused(node: Node) -> str | None:
-            is_queued = node.state is JobState.QUEUED
-            return refusal(node.labels, self.profiles, run.submitter) if is_queued else None
+            if node.state is not JobState.QUEUED:
+                return None
+            return refusal(node.labels, self.profiles, run.submitter, run.options.origin)
 
         run.plan.advance()
         while doomed := [(node, why) for node in run.plan.changed if (why := refused(node))]:

@@ -73,7 +73,10 @@ class Run:
     revisions: list[str] = field(default_factory=lambda: [FIRST_REVISION])  # that it has had here
 
     def group_key(self, node: Node) -> str:
-        return hashlib.sha256(f"{self.repository.lower()} {node.group}".encode()).hexdigest()
+        """Anyone can claim a repository's name, which must not let them cancel a forge's runs."""
+        forge = self.options.origin.forge if self.options.origin else ""
+        key = f"{forge}:{self.repository.lower()} {node.group}"
+        return hashlib.sha256(key.encode()).hexdigest()
 
     def was_dispatchable(self, node: Node) -> bool:
         """Whether the dispatcher or a host can have changed its row since we stored it."""

@@ -10,7 +10,8 @@ from sqlalchemy import ColumnElement, select
 from agent.hub.store.database import Record, Transaction
 from agent.hub.store.schema import jobs
 from agent.protocol.http import RefusedError
-from agent.protocol.messages import HaltWhen, Message
+from agent.protocol.messages import HaltWhen, Message, RunnerJob
+from agent.protocol.origins import Origin
 from agent.protocol.states import ON_HOST
 
 
@@ -20,10 +21,12 @@ class RunOptions(Message):
     halt: Sequence[HaltWhen] = ()
     debug: bool = False
     is_command: bool = False
-    from_operator: bool = False
+    operator_of: str | None = None
     has_groups: bool = False
     priority: int = 0
     reruns: int = 0
+    origin: Origin | None = None  # of a run that a forge sent
+    runner: RunnerJob | None = None
 
 
 class Target(NamedTuple):

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from agent.protocol.callers import Role
 from agent.protocol.devices import Inventory, Passthrough
 from agent.protocol.grants import Grants
+from agent.protocol.origins import REPOSITORY_PATTERN
 from agent.protocol.states import Cause, DeviceState, JobState
 
 HaltWhen = Literal["start", "failure"]
@@ -78,6 +79,7 @@ class TokenRequest(Message):
     role: Role
     seconds: float | None = Field(default=None, gt=0, lt=1e10)
     uses: int = Field(default=1, ge=1, le=100_000)  # of a join token
+    repositories: list[Annotated[str, Field(pattern=f"^{REPOSITORY_PATTERN}$")]] = []
 
 
 class Join(Message):
@@ -173,6 +175,12 @@ class Finish(Message):
 
 
 # From the hub to a daemon
+
+
+class Welcome(Message):
+    """The answer to a registration."""
+
+    images: list[str] = []  # of the profiles that the host could serve
 
 
 class Resources(Message):

@@ -44,8 +44,10 @@ runs = Table(
     Column("secrets", LargeBinary),  # encrypted, and erased when the run ends
     Column("snapshot", Text),  # likewise removed
     Column("revision", Text),  # drawn anew at each change of its plan
+    Column("forge_run", Text),  # the forge's run that it is part of
     Column("created_at", Double, nullable=False),
     Column("finished_at", Double),
+    Index("runs_by_forge_run", "forge_run"),
     Index("runs_by_snapshot", "snapshot"),
     Index("runs_by_end", "finished_at"),
     sqlite_autoincrement=True,  # an expired run's id is not given out again
@@ -152,6 +154,7 @@ tokens = Table(
     Column("name", Text, nullable=False),
     Column("role", Text, nullable=False),
     Column("uses", Integer),  # that a join token has left
+    Column("repositories", JSON),  # whose jobs from a forge it may connect to and cancel
     Column("created_by", Text, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("expires_at", Double),
