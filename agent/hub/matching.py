@@ -2,11 +2,13 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from agent.config import Profile
-from agent.devices.requests import Request, Unmet, device_labels, request_for
+from agent.devices.requests import Request, Unmet, device_labels, request_for, tpu_slices
+from agent.protocol.devices import Inventory
 from agent.protocol.errors import did_you_mean
 from agent.protocol.messages import Registration, Resources
 from agent.protocol.origins import Origin
@@ -67,6 +69,26 @@ def _is_allowed(allow: Sequence[str], submitter: str, origin: Origin | None) -> 
     return origin.repository is None or origin.is_among(patterns)  # a runner is asked again later
 
 
+def own_labels(host: Registration) -> list[str]:
+    return ["self-hosted", "linux", host.inventory.architecture, *host.labels]
+
+
+def hardware(inventory: Inventory) -> str:
+    """The same for hosts that can serve the same device requests."""
+    models = [(d.vendor, d.model, d.arch, d.aliases) for d in inventory.devices]
+    return sys.intern(repr((models, {len(chips) for chips in tpu_slices(inventory)})))
+
+
+def plain_labels(labels: Iterable[str], inventories: Collection[Inventory]) -> frozenset[str]:
+    """Those that no device meets, so that each must be a profile's name or a host's own label."""
+    return frozenset(
+        label
+        for label in map(str.lower, labels)
+        if not _BUILT_IN_PROFILE.fullmatch(label)
+        and all(isinstance(request_for([label], each), Unmet) for each in inventories)
+    )
+
+
 def fit(wants: Wants, host: Registration, profiles: Profiles, suggest: bool = True) -> Fit | str:
     """What the job would take on this host, or why it could never run there.
 
@@ -76,7 +98,7 @@ def fit(wants: Wants, host: Registration, profiles: Profiles, suggest: bool = Tr
         return "an earlier attempt failed."
     named = profiles_in(wants.labels, profiles)
     name, profile = next(iter(named.items()), (None, Profile()))
-    own = ["self-hosted", "linux", host.inventory.architecture, *host.labels]
+    own = own_labels(host)
     met = {label.lower() for label in (*named, *own)}
     requests = [*profile.devices] + [
         label

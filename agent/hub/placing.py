@@ -10,12 +10,13 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
+from operator import attrgetter
 from typing import NamedTuple, Self
 
 from agent.devices.allocation import allocate
 from agent.devices.requests import Request, request_for
-from agent.hub.matching import Fit, Profiles, Wants, fit
+from agent.hub.matching import Fit, Profiles, Wants, fit, hardware, own_labels, plain_labels
 from agent.protocol.messages import HostStatus, Phase, Registration, Resources
 from agent.protocol.states import DeviceState
 from agent.protocol.units import size
@@ -73,6 +74,8 @@ class Host:
         self.name = registration.name
         self.inventory = registration.inventory
         self.max_jobs = registration.max_jobs
+        self.hardware = hardware(self.inventory)
+        self.labels = frozenset(map(str.lower, [*own_labels(registration), *profiles]))
         self.fit = lru_cache(REMEMBERED_DEMANDS)(partial(fit, host=registration, profiles=profiles))
         self.allocate = lru_cache(REMEMBERED_DEMANDS)(partial(allocate, inventory=self.inventory))
 
@@ -225,12 +228,22 @@ class Placement:
 def place(lines: Iterable[Iterator[Waiting]], fleet: Iterable[Room]) -> Placement:
     """A line is read only as far as its jobs find room."""
     placement, rooms = Placement(), {room.host.name: room for room in fleet}
+    hosts = [room.host for room in rooms.values()]
+    inventories = {host.hardware: host.inventory for host in hosts}.values()
+
+    @cache
+    def candidates(labels: tuple[str, ...]) -> list[Host]:
+        """A quick first cut, or a job for each host by name would cost the square of the fleet."""
+        needed = plain_labels(labels, inventories)
+        return [host for host in hosts if needed <= host.labels]
+
     heads = [(head, line) for line in lines if (head := next(line, None))]
     heapq.heapify(heads)
     while heads:
         job, line = heapq.heappop(heads)
-        if not (offers := _offers(job.wants, rooms.values())):
-            placement.waits[job.wants.demand] = _why_nowhere(job.wants, [*rooms.values()])
+        likely = candidates(job.wants.labels)
+        if not (offers := _offers(job.wants, [rooms[host.name] for host in likely])):
+            placement.waits[job.wants.demand] = _why_nowhere(job.wants, likely or hosts)
             if rooms:
                 placement.unservable.add(job.wants.demand)
             continue
@@ -255,12 +268,13 @@ def _offers(wants: Wants, rooms: Iterable[Room]) -> list[Offer]:
     return [o for room in rooms if (o := room.offer(wants if room.fetching else any_image))]
 
 
-def _why_nowhere(wants: Wants, rooms: Sequence[Room]) -> str:
-    if not rooms:
+def _why_nowhere(wants: Wants, hosts: Sequence[Host]) -> str:
+    if not hosts:
         return "no host has joined yet"
     wants = wants._replace(image=None)
-    hosts = sorted((room.host for room in rooms), key=lambda h: (len(h.inventory.devices), h.name))
-    examples = {str(host.fit(wants, suggest=False)): host for host in hosts}
+    kinds = {host.hardware: host for host in sorted(hosts, key=attrgetter("name"))}
+    largest_last = sorted(kinds.values(), key=lambda host: len(host.inventory.devices))
+    examples = {str(host.fit(wants, suggest=False)): host for host in largest_last}
     # A host that has the label, and only too little of it, has the most to say.
     first, *rest = sorted(examples, key=lambda reason: ("matches no" in reason, reason))
     reasons = [f"On {examples[first].name}, {examples[first].fit(wants)}"]

@@ -190,6 +190,18 @@ def test_a_job_that_fits_nowhere_says_why_and_holds_up_nothing():
     )
 
 
+def test_a_label_can_be_one_hosts_own_and_anothers_device():
+    fleet = Fleet(Machine("a", max_jobs=1, labels=["H100"]), Machine("b", h100=1), Machine("c"))
+    assert [fleet.start("ubuntu-24.04 h100") for _ in range(3)] == ["a", "b", None]
+
+
+def test_a_job_for_each_host_by_name_is_tried_on_that_host_alone():
+    fleet = Fleet(*gpu_hosts(20))
+    jobs = {fleet.submit(f"gpu {name.upper()}"): name for name in fleet.hosts}
+    assert fleet.round() == jobs
+    assert {host.fit.cache_info().misses for host in fleet.hosts.values()} == {1}
+
+
 def test_without_hosts_a_job_is_not_yet_hopeless():
     fleet = Fleet()
     fleet.start("gpu", "job")
