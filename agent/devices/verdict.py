@@ -20,6 +20,7 @@ class Quarantine:
     reason: str
     until: Until
     fatal: bool = True  # whether a job that is on the device is lost
+    doubted: bool = False  # it rests on a probe that has not been seen to pass on this host
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +91,7 @@ def news(record: Record, reading: Reading) -> list[Signal]:
 def quarantined(record: Record, new: Quarantine) -> Record:
     """The first cause stands, unless the new one is harder to end. A passing one is replaced."""
     old = record.quarantine
-    if old is None or old.until is new.until is Until.GONE:
+    if old is None or (old.until is new.until and (old.doubted or old.until is Until.GONE)):
         return replace(record, quarantine=new)
     graver = new if new.until > old.until else old
     if new.fatal and not old.fatal and graver is old and new.until is not Until.GONE:
@@ -112,9 +113,17 @@ def after_job(record: Record, failed: bool, options: HealthOptions) -> Record:
     return replace(record, failures=0, suspicion=f"Jobs failed on it, {failures} in a row.")
 
 
-def after_probe(record: Record, failure: str | None) -> Record:
+def after_probe(record: Record, failure: str | None, *, doubted: bool = False) -> Record:
     record = replace(record, suspicion=None)
-    return quarantined(record, Quarantine(failure, Until.RESET)) if failure else record
+    if failure is None:
+        return record
+    return quarantined(record, Quarantine(failure, Until.RESET, doubted=doubted))
+
+
+def confirmed(record: Record) -> Record:
+    """The probe that it failed has passed on another device."""
+    quarantine = record.quarantine and replace(record.quarantine, doubted=False)
+    return replace(record, quarantine=quarantine)
 
 
 def after_reboot(record: Record) -> Record:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.devices.verdict import Action, Record, Until, after_job, after_reboot, judge
+from agent.devices.verdict import Action, Record, Until, after_job, after_probe, after_reboot, judge
 from agent.protocol.health import HealthOptions, Holder, Reading, Sign, Signal, Telemetry
 
 OPTIONS = HealthOptions()
@@ -75,3 +75,10 @@ def test_nothing_but_the_operator_lifts_damage(steps):
 def test_options_must_be_positive():
     with pytest.raises(ValueError, match="idle_seconds must be above 0"):
         HealthOptions(idle_seconds=0)
+
+
+def test_real_evidence_replaces_a_doubted_probes_and_is_not_replaced_by_it():
+    wedged = Reading(signals=(Signal(Sign.WEDGED, "Xid 79."),))
+    record, _ = judge(after_probe(Record(), "It failed.", doubted=True), wedged, 0, OPTIONS)
+    assert (record.quarantine.reason, record.quarantine.doubted) == ("Xid 79.", False)
+    assert after_probe(record, "It failed.", doubted=True) == record

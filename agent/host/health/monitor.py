@@ -20,8 +20,9 @@ from agent.containers.engine import Engine
 from agent.devices import locks, verdict
 from agent.devices.allocation import allocate
 from agent.devices.passthrough import passthrough
-from agent.devices.requests import Request, request_for, tpu_slices
+from agent.devices.requests import Request, request_for, smallest_lease
 from agent.devices.verdict import Action, Quarantine, Until
+from agent.host.health.doubts import Doubts
 from agent.host.health.probes import NoVerdictError, Prober
 from agent.host.health.roster import Roster, Slot
 from agent.host.health.runtimes import TpuRuntimes
@@ -40,9 +41,13 @@ READINGS_PER_DISCOVERY = 3
 
 _WAY_OUT = {
     Until.GONE: "",
-    Until.RESET: " Reboot the host, or reset the device and run `agent release {}`.",
-    Until.RELEASED: " `agent release {}` puts it back in service.",
+    Until.RESET: " Reboot the host, or reset the device and run `agent release {id}`.",
+    Until.RELEASED: " `agent release {id}` puts it back in service.",
 }
+_IF_DOUBTED = (
+    " The probe has yet to pass on this host, so it may be at fault itself: "
+    "check health.probes.{vendor}, then run `agent release {id}`."
+)
 
 
 class Monitor:
@@ -56,6 +61,7 @@ class Monitor:
     ) -> None:
         """`changed` follows a change of `status()` or `inventory`. `went_bad` comes once a job."""
         self.prober = Prober(settings, options, engine)
+        self._doubts = Doubts()
         self._root = settings.host.root
         self._runtimes = TpuRuntimes(settings, options, engine)
         self._options = options
@@ -66,8 +72,9 @@ class Monitor:
 
     @property
     def inventory(self) -> Inventory:
-        """A new object whenever a device comes back or is forgotten."""
-        return self._roster.inventory
+        """It changes when a device comes back or is forgotten, or a probe is in doubt."""
+        found, notes = self._roster.inventory, self._doubts.notes.values()
+        return replace(found, notes=(*found.notes, *notes)) if notes else found
 
     async def start(self) -> Inventory:
         await self._roster.load()
@@ -80,8 +87,6 @@ class Monitor:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._runtimes.follow(self.inventory, self._tenancies))
-                for vendor in {device.vendor for device in self.inventory.devices}:
-                    tasks.create_task(self.prober.fetch(vendor))
                 while True:
                     for slot in set(self._roster.slots.values()) - watched:
                         watched.add(slot)
@@ -292,34 +297,45 @@ class Monitor:
         if slot.verdict.action is not Action.PROBE:
             return
         # A TPU chip may be usable only together with others. They then pass or fail as one.
-        own = (slot.device.id,)
-        ids = min((s for s in tpu_slices(self.inventory) if own[0] in s), key=len, default=own)
+        ids = smallest_lease(slot.device.id, self.inventory)
         slots = [self._roster.slots[id] for id in ids]
         if not all(s.vacant for s in slots) or not (lock := locks.acquire(self._root, ids)):
             return
         tenancy = self._occupy(Tenancy(None, ids, lock, running=True))
         try:
-            failure = None
-            try:
-                failure = await self.prober.probe([s.device for s in slots], self.inventory)
-                log.info("device_probed", devices=ids, why=slot.verdict.reason, failure=failure)
-            except NoVerdictError as error:
-                log.error("probe_cannot_run", devices=ids, error=str(error))
-            tenancy.running = False
-            # Judged first, so that what the probe itself caused does not call for another.
-            await self._check(ids)
-            for probed in slots:
-                probed.record = verdict.after_probe(probed.record, failure)
-            await self._check(ids)
+            await self._probe(tenancy, slot.verdict.reason)
         finally:
             self._vacate(tenancy)
+
+    async def _probe(self, tenancy: Tenancy, why: str | None) -> None:
+        ids, slots, outcome = tenancy.devices, self._slots(tenancy), None
+        vendor = slots[0].device.vendor
+        try:
+            outcome = await self.prober.probe([s.device for s in slots], self.inventory)
+            log.info("device_probed", devices=ids, why=why, failure=outcome.failure)
+        except NoVerdictError as error:
+            log.error("probe_cannot_run", devices=ids, error=str(error))
+            self._doubts.cannot_run(vendor, str(error))
+        tenancy.running = False
+        # Judged first, so that what the probe itself caused does not call for another.
+        await self._check(ids)
+        kin = (slot for slot in self._roster.slots.values() if slot.device.vendor == vendor)
+        others = {slot: slot.record for slot in kin if slot not in slots}
+        if outcome:
+            self._doubts.settle(slots, list(others), outcome)
+        else:
+            for slot in slots:
+                slot.record = verdict.after_probe(slot.record, None)
+        await self._check([*ids, *(s.device.id for s, was in others.items() if s.record != was)])
 
 
 def _status(slot: Slot, held_elsewhere: bool) -> DeviceStatus:
     job = slot.tenancy.job if slot.tenancy else None
     if slot.verdict.action is Action.QUARANTINE:
-        way_out = _WAY_OUT[slot.record.quarantine.until] if slot.record.quarantine else ""
-        reason = f"{slot.verdict.reason}{way_out.format(slot.device.id)}"
+        reason = slot.verdict.reason or ""
+        if quarantine := slot.record.quarantine:
+            way_out = _IF_DOUBTED if quarantine.doubted else _WAY_OUT[quarantine.until]
+            reason += way_out.format(id=slot.device.id, vendor=slot.device.vendor)
         return DeviceStatus(state=DeviceState.QUARANTINED, job=job, reason=reason)
     if job:
         return DeviceStatus(state=DeviceState.LEASED, job=job)

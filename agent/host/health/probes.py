@@ -2,109 +2,78 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-
-import structlog
+from typing import NamedTuple
 
 from agent.config import Settings
 from agent.containers import images
-from agent.containers.engine import Engine, Json, uninterrupted
+from agent.containers.engine import Engine
 from agent.containers.options import ContainerOptions
-from agent.containers.spec import Spec, create_request
+from agent.containers.spec import Spec
 from agent.devices.passthrough import passthrough
 from agent.devices.vendors import BACKENDS
+from agent.host import trial
 from agent.protocol.devices import Device, Inventory, Vendor
 from agent.protocol.errors import AgentError
 from agent.protocol.health import HealthOptions
 from agent.worker import cleanup
 
-log = structlog.get_logger()
-
-POLL_SECONDS = 0.2  # the engine's own wait would keep one of its few threads, also at exit
-REMOVAL_SECONDS = 15
-
 # The probe's own "cannot run", a shell's "cannot execute" and "not found", SIGKILL and SIGTERM.
 _NO_VERDICT = (125, 126, 127, 137, 143)
-_KEEP_OUTPUT = {"LogConfig": {"Type": "json-file", "Config": {"max-size": "1m"}}}
 
 
 class NoVerdictError(AgentError):
     """The probe could not run, which says nothing about the device."""
 
 
+class Outcome(NamedTuple):
+    failure: str | None  # in one line
+    proven: bool  # this very image has passed on this host, now or since the agent started
+
+
 class Prober:
     def __init__(self, settings: Settings, options: HealthOptions, engine: Engine) -> None:
-        self.images = {
-            vendor: images.aliased(probe.image, settings.containers.image_aliases)
-            for vendor, probe in options.probes.items()
-        }
         self._settings = settings
         self._options = options
         self._engine = engine
+        self._proven: set[tuple[Vendor, str]] = set()
 
-    async def fetch(self, vendor: Vendor) -> None:
-        """Pull ahead of need, so that no device waits for a download."""
-        if (image := self.images.get(vendor)) and self._settings.containers.pull != "never":
-            try:
-                if not await self._engine.find_image(image):
-                    await images.pull(self._engine, image, None, log.debug)
-            except AgentError as error:
-                log.warning("probe_image_missing", image=image, error=str(error))
-
-    async def probe(self, devices: Sequence[Device], inventory: Inventory) -> str | None:
-        """How the devices failed, in one line; None if they passed. The caller holds them."""
-        labels = cleanup.job_labels(self._settings.state_dir, f"probe-{devices[0].id}")
+    async def probe(self, devices: Sequence[Device], inventory: Inventory) -> Outcome:
+        """The caller holds the devices."""
+        vendor, seconds = devices[0].vendor, self._options.probe_seconds
+        aliases = self._settings.containers.image_aliases
+        name = images.aliased(self._options.probes[vendor].image, aliases)
         try:
-            return await self._run(self._request(devices, inventory, labels))
-        except AgentError as error:
-            raise NoVerdictError(str(error)) from error
-        finally:
-            # A process that is stuck in the driver stays, and is named as the device's holder.
-            with suppress(AgentError, TimeoutError):
-                await uninterrupted(asyncio.wait_for(self._engine.remove(labels), REMOVAL_SECONDS))
+            if not (image := await asyncio.wait_for(self._engine.find_image(name), seconds)):
+                raise NoVerdictError(f"{name} is not on this host")
+            spec = self._spec(image["Id"], devices, inventory)
+            ending = await trial.run(self._engine, spec, seconds)
+        except (AgentError, TimeoutError) as error:
+            raise NoVerdictError(str(error) or "the engine does not answer") from error
+        failure = None
+        if ending is None:
+            failure = f"The probe did not end within {seconds:g} s."
+        elif ending.status in _NO_VERDICT:
+            raise NoVerdictError(f"it ended with status {ending.status}: {ending.last_line}")
+        elif ending.status:
+            failure = f"The probe failed with status {ending.status}: {ending.last_line}"
+        else:
+            self._proven.add((vendor, spec.image))
+        return Outcome(failure, (vendor, spec.image) in self._proven)
 
-    def _request(
-        self, devices: Sequence[Device], inventory: Inventory, labels: dict[str, str]
-    ) -> Json:
+    def _spec(self, image: str, devices: Sequence[Device], inventory: Inventory) -> Spec:
         vendor = devices[0].vendor
         probe = self._options.probes[vendor]
         platform, count = BACKENDS[vendor].xla_devices(devices)
         program = Path(__file__).with_name("xla_probe.py")
-        spec = Spec(
-            image=self.images[vendor],
-            labels=labels,
+        return Spec(
+            image=image,
+            labels=cleanup.job_labels(self._settings.state_dir, f"probe-{devices[0].id}"),
             network="none",
             passthrough=passthrough([d.id for d in devices], inventory, self._settings.host.root),
-            options=ContainerOptions(host_config=_KEEP_OUTPUT),
+            options=ContainerOptions(),
             volume_prefix="",
             entrypoint=probe.command or ("python3", "-c", program.read_text()),
             env={"PROBE_PLATFORM": platform, "PROBE_DEVICES": str(count), **probe.env},
             binds=probe.volumes,
         )
-        return create_request(spec)
-
-    async def _run(self, request: Json) -> str | None:
-        call, api, seconds = self._engine.call, self._engine.api, self._options.probe_seconds
-        state = None
-        try:
-            async with asyncio.timeout(seconds) as deadline:
-                container = await call(api.create_container_from_config, request)
-                await call(api.start, container)
-                deadline.reschedule(asyncio.get_running_loop().time() + seconds)
-                while (state := (await call(api.inspect_container, container))["State"])["Running"]:
-                    await asyncio.sleep(POLL_SECONDS)
-                output = await call(lambda: api.logs(container, tail=5))
-        except TimeoutError:
-            if state and state["Running"]:
-                return f"The probe did not end within {seconds:g} s."
-            raise NoVerdictError("The container engine was too slow.") from None
-        status, said = state["ExitCode"], _last_line(output)
-        if status in _NO_VERDICT:
-            raise NoVerdictError(f"The probe ended with status {status}: {said}")
-        return f"The probe failed with status {status}: {said}" if status else None
-
-
-def _last_line(output: bytes) -> str:
-    *_, line = output.decode(errors="replace").strip().splitlines() or ["it printed nothing."]
-    return "".join(filter(str.isprintable, line[:300]))
