@@ -13,12 +13,13 @@ from agent import __version__, uplink
 from agent.config import Settings
 from agent.containers import firewall
 from agent.containers.engine import Engine, EngineError
+from agent.host.disk.keeper import Keeper
 from agent.host.exporter import Exporter
 from agent.host.health.monitor import Monitor
 from agent.host.supervisor import Host, Supervisor
 from agent.protocol.errors import AgentError
 from agent.protocol.health import Fault
-from agent.protocol.messages import HostStatus, Instruction, Orders, Poll, Registration
+from agent.protocol.messages import HostStatus, Instruction, Orders, Poll, Registration, Welcome
 from agent.uplink import Uplink, persistently
 from agent.worker.spawner import Spawner
 
@@ -27,6 +28,7 @@ log = structlog.get_logger()
 TICK_SECONDS = 1  # nothing tells us when another agent lets go of a device
 CHECK_UP_SECONDS = 5
 PING_SECONDS = 10
+DISK_CHECKS_PER_REGISTRATION = 30  # its answer is how we learn that the profiles have changed
 
 
 class Daemon:
@@ -39,6 +41,8 @@ class Daemon:
         self.ticked_at = time.monotonic()  # it goes on ticking while the hub is away
         self.devices = Monitor(settings, settings.health, engine, self._change, self._went_bad)
         self.exporter = Exporter(self, settings, engine)
+        self._disk = Keeper(settings, engine, lambda: bool(self.supervisor.attempts), standalone)
+        self._register_at = 0.0
         self._settings = settings
         self._engine = engine
         self._spawner = spawner
@@ -90,6 +94,7 @@ class Daemon:
         update = {"labels": settings.host.labels, "max_jobs": settings.host.max_jobs}
         host = self._settings.host.model_copy(update=update)
         self._settings = self._settings.model_copy(update={"host": host})
+        self._register_at = 0  # an embedded hub has new profiles too
         self._change()
 
     async def flush(self) -> None:
@@ -106,6 +111,7 @@ class Daemon:
             for loop in (self.devices.run, self._tick, self._report, self._obey, self._watch_host):
                 tasks.create_task(loop(), name=loop.__name__)
             tasks.create_task(self.exporter.run(), name="metrics")
+            tasks.create_task(self._disk.run(), name="disk")
             await self._spawner.died()
             raise AgentError("The process that forks workers has died. Start the daemon again.")
 
@@ -138,17 +144,24 @@ class Daemon:
         while True:
             self._changed.clear()
             status = self.status()
-            if (news := (self.devices.inventory, self._settings)) != registered:
-                await persistently(lambda: self.hub.call("PUT", self._path, self.registration()))
-                log.info(
-                    "registered", host=self.name, devices=len(news[0].devices), notes=news[0].notes
-                )
+            news = (inventory := self.devices.inventory, self._settings)
+            if news != registered or time.monotonic() >= self._register_at:
+                await self._register()
+                if news != registered:
+                    count = len(inventory.devices)
+                    log.info("registered", host=self.name, devices=count, notes=inventory.notes)
                 registered, reported = news, None
                 self.registered.set()
             elif (state := status.model_copy(update={"sequence": 0})) != reported:
                 await persistently(partial(self.hub.call, "PUT", f"{self._path}/status", status))
                 reported = state
             await self._changed.wait()
+
+    async def _register(self) -> None:
+        seconds = self._settings.disk.check_seconds * DISK_CHECKS_PER_REGISTRATION
+        self._register_at = time.monotonic() + seconds
+        answer = await persistently(lambda: self.hub.call("PUT", self._path, self.registration()))
+        self._disk.pins.want(Welcome.model_validate(answer).images, self.devices.inventory)
 
     async def _obey(self) -> None:
         attempts = self.supervisor.attempts
@@ -179,7 +192,7 @@ class Daemon:
         """Jobs that would only fail here are better off in the queue."""
         try:
             await asyncio.wait_for(self._engine.call(self._engine.api.ping), PING_SECONDS)
-            refusing = None
+            refusing = await self._disk.refusal()
         except (EngineError, TimeoutError):
             refusing = "its container engine does not answer"
         if refusing != self._refusing:

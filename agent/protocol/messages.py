@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from agent.protocol.callers import Role
 from agent.protocol.devices import Inventory, Passthrough
 from agent.protocol.grants import Grants
-from agent.protocol.origins import REPOSITORY_PATTERN
+from agent.protocol.origins import REPOSITORY_PATTERN, Origin
 from agent.protocol.states import Cause, DeviceState, JobState
 
 HaltWhen = Literal["start", "failure"]
@@ -211,6 +211,7 @@ class Assignment(Message):
     source: str = ""
     key: str = ""
     runner: RunnerJob | None = None
+    origin: Origin | None = None  # if a forge sent it
     contexts: dict[str, Any]
     secrets: dict[str, str] = Field(default={}, repr=False)
     resources: Resources
@@ -226,6 +227,11 @@ class Assignment(Message):
     @property
     def ticket(self) -> str:
         return ticket(self.job, self.attempt)
+
+    def home(self, base_url: str) -> str:
+        """The server of the job's repository, and the only one that may see its token."""
+        server = self.contexts["github"].get("server_url") if self.origin else None
+        return str(server or base_url).rstrip("/")
 
 
 def ticket(job: str, attempt: int) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from agent.containers import images
 from agent.containers.engine import Json
+from agent.containers.owned import OwnImages
 from agent.protocol.errors import JobError
 from agent.protocol.states import Cause
 from agent.worker.site import Site
@@ -35,7 +36,8 @@ async def obtain(site: Site, wanted: str, credentials: Credentials | None) -> Im
     name = images.aliased(wanted, settings.image_aliases)
     if not _IMAGE_NAME.fullmatch(name):
         raise JobError(f"{name!r} is not the name of an image.", Cause.WORKFLOW)
-    details = await site.engine.find_image(name)
+    own = OwnImages(site.settings.state_dir, site.engine)
+    details = await own.use(name)
     public = details if details and not marks.cover(details) else None
     if public and settings.pull != "always":
         return Image(name, public)
@@ -53,12 +55,12 @@ async def obtain(site: Site, wanted: str, credentials: Credentials | None) -> Im
     if login and not public:
         marks.add(pending)
     try:
-        await images.pull(site.engine, name, login, site.log.note)
+        await own.pull(name, login, site.log.note)
     except JobError:
         if login and not details:
             marks.discard(pending)
         raise
-    if not (details := await site.engine.find_image(name)):
+    if not (details := await own.use(name)):
         raise JobError(f"{name} was removed just after its pull. Try again.", Cause.IMAGE_PULL)
     if not login:
         marks.discard(details["Id"])

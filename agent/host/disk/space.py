@@ -21,7 +21,6 @@ class Marks(NamedTuple):
 
 class Space(NamedTuple):
     folder: Path
-    file_system: int
     size: int
     free: int
 
@@ -59,5 +58,5 @@ def measure(folders: Iterable[Path]) -> dict[Path, Space]:
         with suppress(OSError):
             usage = os.statvfs(folder)
             size, free = (blocks * usage.f_frsize for blocks in (usage.f_blocks, usage.f_bavail))
-            found[folder] = Space(folder, folder.stat().st_dev, size, free)
+            found[folder] = Space(folder, size, free)
     return found

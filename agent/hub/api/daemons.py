@@ -3,22 +3,35 @@
 import asyncio
 import time
 from contextlib import suppress
+from http import HTTPStatus
 
 from agent.hub import attempts, hosts, logs, reaper, signals
 from agent.hub.api.routing import Call, Routes
+from agent.hub.matching import Fit, Wants, fit
 from agent.hub.store.database import Transaction
 from agent.protocol.callers import Role
 from agent.protocol.errors import UnreachableError
-from agent.protocol.messages import Finish, HostStatus, Orders, Poll, Registration
+from agent.protocol.http import RefusedError
+from agent.protocol.messages import Finish, HostStatus, Orders, Poll, Registration, Welcome
 from agent.protocol.waiting import wait
 
 routes = Routes()
 
 
 @routes.add("PUT", "/hosts/{host}", Role.HOST)
-async def register(call: Call) -> None:
-    await call.hub.db.write(hosts.register, call.host, await call.body(Registration))
-    call.hub.host_registered(call.host)
+async def register(call: Call) -> Welcome:
+    name, host, profiles = call.host, await call.body(Registration), call.hub.planner.profiles
+
+    def store(tx: Transaction) -> None:
+        hosts.register(tx, name, host)
+        tx.signal(signals.of_host(name))  # a poll that is held is no longer its last sign of life
+
+    def serves(profile: str) -> bool:
+        return isinstance(fit(Wants((profile,), None, name), host, profiles, suggest=False), Fit)
+
+    await call.hub.db.write(store)
+    call.hub.host_registered(name)
+    return Welcome(images=[p.image for key, p in profiles.items() if p.image and serves(key)])
 
 
 @routes.add("PUT", "/hosts/{host}/status", Role.HOST)
@@ -32,23 +45,29 @@ async def orders(call: Call) -> Orders:
     hub, name, poll, arrived = call.hub, call.host, await call.body(Poll), time.time()
     until = arrived + reaper.poll_seconds(hub.settings.hub.host_timeout_seconds)
 
-    def look(tx: Transaction, first: bool) -> Orders:
-        if first:
-            hosts.arrived(tx, name, arrived)
+    def look(tx: Transaction) -> Orders:
+        orders = attempts.orders(tx, hub.planner, hub.vault, name, poll)
+        hosts.arrived(tx, name, arrived)
+        return orders
+
+    def look_again(tx: Transaction) -> Orders | None:
+        """None if the host has polled since: this link may be dead, and its list out of date."""
+        if not hosts.is_last_poll(tx, name, arrived):
+            return None
         return attempts.orders(tx, hub.planner, hub.vault, name, poll)
 
     with hub.db.signals.watch(signals.of_host(name)) as changed:
         try:
-            orders = await hub.db.write(look, first=True)
+            orders: Orders | None = await hub.db.write(look)
             while orders == Orders() and await wait(changed, until - time.time()):
                 changed.clear()
-                orders = await hub.db.write(look, first=False)
+                orders = await hub.db.write(look_again)
         except asyncio.CancelledError:
             if not hub.is_stopping:
                 with suppress(UnreachableError):
                     await hub.db.write(attempts.host_left, hub.planner, name, arrived)
             raise
-    return orders
+    return orders or Orders()
 
 
 @routes.add("POST", "/attempts/{ticket}/begin", Role.HOST)
@@ -72,4 +91,7 @@ async def finish(call: Call) -> None:
 @routes.add("GET", "/attempts/{ticket}/snapshot", Role.HOST)
 async def snapshot(call: Call) -> object:
     key = await call.hub.db.read(attempts.snapshot_of, call.attempt)
-    return await call.stream(await call.hub.blobs.stream(key))
+    try:
+        return await call.stream(await call.hub.blobs.stream(key))
+    except FileNotFoundError:
+        raise RefusedError(HTTPStatus.NOT_FOUND, "The run's snapshot is not stored.") from None
