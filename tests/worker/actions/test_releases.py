@@ -10,7 +10,6 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from agent.protocol.errors import JobError
-from agent.worker.actions import releases
 from agent.worker.actions.javascript import supplied_major
 from agent.worker.actions.releases import Downloads, Release
 
@@ -18,7 +17,7 @@ from agent.worker.actions.releases import Downloads, Release
 @pytest.fixture
 async def dist(tmp_path, monkeypatch):
     """A server with one release, laid out as Node's is."""
-    monkeypatch.setattr(releases.platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as tar:
         for name in ("LICENSE", "bin/node", "bin/npm"):
