@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type_hints
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -28,7 +29,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from agent.containers.images import PullPolicy
 from agent.protocol.devices import DeviceOptions
-from agent.protocol.endpoint import Endpoint, endpoint, read_token
+from agent.protocol.endpoint import Endpoint, endpoint, is_loopback, read_token
 from agent.protocol.errors import UsageError, did_you_mean
 from agent.protocol.grants import Grants
 from agent.protocol.health import HealthOptions
@@ -58,6 +59,12 @@ def _postgres(url: str) -> str:
     return url
 
 
+def _server(url: str) -> str:
+    if not re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", url):
+        raise ValueError("it must be the server's address, such as https://gitea.example")
+    return url.rstrip("/")
+
+
 def _allowed(entry: str) -> str:
     if not re.fullmatch(f"user:.+|repo:{REPOSITORY_PATTERN}", entry):
         raise ValueError("each entry must be user:NAME, repo:OWNER/NAME or repo:OWNER/*")
@@ -74,6 +81,7 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+Release = Annotated[str, AfterValidator(_release)]
 Address = Annotated[str, AfterValidator(_address)]
 Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
@@ -135,20 +143,12 @@ class Actions(Section):
 
 
 class Runner(Section):
-    version: Annotated[str, AfterValidator(_release)] = "latest"
-    sha256: (
-        Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)] | None
-    ) = None
+    version: Release = "latest"
+    sha256: dict[Release, Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")]] = {}
     releases_url: str = "https://api.github.com/repos/actions/runner/releases"
     download_url: str = "https://github.com/actions/runner/releases/download"
     folder: Location | None = None
     connect_seconds: PositiveFloat = 120
-
-    @model_validator(mode="after")
-    def _a_checksum_is_of_one_release(self) -> Self:
-        if self.sha256 and self.version == "latest":
-            raise ValueError("a checksum is that of one release, so set its version too")
-        return self
 
 
 class Storage(Section):
@@ -177,6 +177,25 @@ class Hub(Section):
     blobs: str | None = None
     key_file: Location | None = None
     host_timeout_seconds: float = Field(default=300, ge=2)
+
+
+class Gitea(Section):
+    url: Annotated[str, AfterValidator(_server)] | None = None
+    token_file: Location | None = None
+    ca_file: Location | None = None
+    plain_http: bool = False
+    labels: list[str] = ["self-hosted", "linux", "Linux", "x64", "X64"]
+    poll_seconds: float = Field(default=0.25, ge=0.05)
+
+    @model_validator(mode="after")
+    def _is_private(self) -> Self:
+        url = urlsplit(self.url or "")
+        if url.scheme == "http" and not (self.plain_http or is_loopback(url.hostname or "")):
+            raise ValueError(
+                "secrets would cross the network in the clear. Use https, or set plain_http if "
+                "something else protects the way"
+            )
+        return self
 
 
 class Profile(Section):
@@ -214,6 +233,7 @@ class Settings(BaseSettings, env_prefix="FLEET_", env_nested_delimiter="__"):
     storage: Storage = Storage()
     metrics: Metrics = Metrics()
     hub: Hub = Hub()
+    gitea: Gitea = Gitea()
     profiles: dict[str, Profile] = {}
 
     def hub_endpoint(self) -> Endpoint | None:

@@ -7,9 +7,14 @@ from agent.protocol.states import Cause, JobState
 from agent.protocol.units import duration, size
 
 
+def is_suspect(result: Result) -> bool:
+    """Whether a device may be why it failed. A runner that got no job has not touched one."""
+    return result.state is JobState.FAILED and result.cause is not Cause.RUNNER
+
+
 def blamed(result: Result, fault: Fault | None) -> Result:
     """A job that failed on a device that failed was let down, whatever its step made of that."""
-    if fault is None or result.state is not JobState.FAILED:
+    if fault is None or not is_suspect(result):
         return result
     update = {"cause": Cause.DEVICE_FAULT, "reason": fault.reason, "exit_status": None}
     return result.model_copy(update=update)

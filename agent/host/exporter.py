@@ -24,6 +24,7 @@ from agent.protocol.http import RefusedError
 from agent.protocol.messages import DeviceStatus, Phase
 from agent.protocol.metrics import MetricsReport
 from agent.protocol.states import DeviceState
+from agent.worker.runner.releases import outdated_seconds
 
 if TYPE_CHECKING:
     from agent.host.daemon import Daemon
@@ -45,6 +46,7 @@ class Exporter:
     def __init__(self, daemon: "Daemon", settings: Settings, engine: Engine) -> None:
         self._daemon = daemon
         self._engine = engine
+        self._state_dir = settings.state_dir
         self._seconds = settings.metrics.send_seconds
         self._disks = monitoring.Disks(state=settings.state_dir)
         self._halted_since: dict[str, float] = {}  # by ticket
@@ -60,6 +62,12 @@ class Exporter:
             *device_metrics(devices.inventory.devices, devices.status(), self.telemetry()),
             *self._jobs(),
             *self._disks.collect(),
+            gauge(
+                "fleet_runner_outdated_seconds",
+                "How long GitHub's runner here has lacked a release. It is refused after 30 days.",
+                [],
+                {(): outdated_seconds(self._state_dir, time.time())},
+            ),
         ]
 
     def application(

@@ -21,7 +21,7 @@ from agent.protocol.errors import AgentError, JobError
 from agent.protocol.health import Fault
 from agent.protocol.http import RefusedError
 from agent.protocol.messages import Assignment, Cancel, Finish, HostStatus, Phase, Progress, Result
-from agent.protocol.states import INFRASTRUCTURE, Cause, DeviceState, JobState
+from agent.protocol.states import INFRASTRUCTURE, Cause, DeviceState
 from agent.uplink import Uplink, persistently
 from agent.worker import cleanup
 from agent.worker.folder import JobFolder
@@ -193,7 +193,7 @@ class Supervisor:
         if attempt.record.lease is None:
             devices.give_back(job)
         else:
-            fault = await devices.finish(job, failed=result.state is JobState.FAILED)
+            fault = await devices.finish(job, failed=epilogue.is_suspect(result))
         result = epilogue.blamed(result, fault)
         attempt.conclude(result, epilogue.lines(result, usage, fault))
         self.accounts.job_ended(attempt.record, result, usage, time.time())

@@ -1,7 +1,7 @@
 """The job's own container and its services, from the pull of their images to their removal."""
 
 import re
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,36 +18,35 @@ from agent.protocol.messages import Lease
 from agent.protocol.states import Cause
 from agent.worker import cleanup
 from agent.worker.enclosure import Enclosure
-from agent.worker.folder import HOME, TEMP, TOOL_CACHE, WORK
+from agent.worker.folder import HOME, STEPS, TEMP, TOOL_CACHE, WORK
 from agent.worker.once import together
 from agent.worker.pulls import Image
 from agent.worker.services import Services
 from agent.worker.site import Site
-from agent.workflow.expressions import Scope, Value
-from agent.workflow.model import Job
-from agent.workflow.sections import evaluate_container, evaluate_services
+from agent.workflow.expressions import Value
+from agent.workflow.sections import Container
 
 
 class JobContainers(Enclosure):
     sandbox: Sandbox  # the job's own container, once `start` has returned
-    _image: Image
+    own_image: Image
     _options: ContainerOptions
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, role: str = "job") -> None:
         super().__init__(site)
         self.env: dict[str, str] = {}  # from `container`; given to each step, never to the engine
         self.prefers_bash = False
         self.binds: list[str] = []  # more of the host's folders, to be added before `start`
         self.lease = Lease(devices=[], passthrough=NO_LEASE)
+        self._role = role
+        self._links = {"workflow": STEPS}
         self._services = Services(site, self)
         self._has_container_key = False
         self._lock: locks.Lock | None = None
 
-    async def prepare(self, job: Job, scope: Scope) -> None:
+    async def prepare(self, container: Container | None, services: Mapping[str, Container]) -> None:
         """All that needs no device."""
         site = self._site
-        container = evaluate_container(job.container, scope)
-        services = evaluate_services(job.services, scope)
         self._options = self.options(container)
         if container:
             self._has_container_key = True
@@ -56,8 +55,8 @@ class JobContainers(Enclosure):
         name, login = (container.image, container.credentials) if container else (default, None)
 
         async def pull() -> None:
-            self._image = await self.image(name, login)
-            cleanup.remember_image(site.folder, self._image.details["Id"])
+            self.own_image = await self.image(name, login)
+            cleanup.remember_image(site.folder, self.own_image.details["Id"])
 
         async def connect() -> None:
             await self.create_network()
@@ -72,20 +71,24 @@ class JobContainers(Enclosure):
         # Our share keeps other agents off the devices while the daemon is down.
         self._lock = locks.join(site.settings.host.root, lease.devices)
         devices = ", ".join(lease.devices) or "no device"
-        site.log.note(f"Running on {site.settings.host.name} with {devices}, in {self._image.name}")
-        spec = self.spec(self._image, self._options, lease.passthrough)
+        site.log.note(
+            f"Running on {site.settings.host.name} with {devices}, in {self.own_image.name}"
+        )
+        spec = self.spec(self.own_image, self._options, lease.passthrough)
         binds = [*self.binds, *await self._tool_cache()]
-        self.sandbox = await self.start_sandbox("job", self._image, replace(spec, binds=binds))
+        self.sandbox = await self.start_sandbox(
+            self._role, self.own_image, replace(spec, binds=binds)
+        )
         # The image's user makes these, since git distrusts a folder that is someone else's.
         script = 'mkdir -p "$@" && { command -v bash || :; }'
         argv = ["sh", "-c", script, "sh", site.workspace, TEMP, TOOL_CACHE]
         status, said = await self.capture(Process(argv, "/"))
         if status:
-            raise EngineError(f"Cannot make the workspace in {self._image.name}: {said}")
+            raise EngineError(f"Cannot make the workspace in {self.own_image.name}: {said}")
         if not self._has_container_key:
             # Its author expects to be on the host, with bash and the services' published ports.
             self.prefers_bash = bool(said)
-            await self._services.publish(self.sandbox.container, self._image)
+            await self._services.publish(self.sandbox.container, self.own_image)
         return {
             "container": {"id": self.sandbox.container, "network": self.network},
             "services": self._services.context,
@@ -110,6 +113,20 @@ class JobContainers(Enclosure):
         binds = [*spec.binds, *self._site.folder.binds(None)]
         return await self.start_launcher(role, image, replace(spec, workdir=WORK, binds=binds))
 
+    def github_paths(self) -> str:
+        """A bind with the paths under /github, which many actions have written into them.
+
+        They are links, not mounts: the engine would follow on the host a link that the job had put
+        in the place of its workspace.
+        """
+        if not (folder := self._site.folder.path / "github").exists():
+            (folder / "home").mkdir(parents=True)
+            folder.chmod(0o755)
+            links = {"workspace": self._site.workspace, "runner_temp": TEMP, **self._links}
+            for name, target in links.items():
+                (folder / name).symlink_to(target)
+        return f"{folder}:/github:ro"
+
     async def remove(self, gently: bool) -> None:
         """`gently` gives what is still running INT and TERM before the engine kills it."""
         if gently and hasattr(self, "sandbox"):
@@ -130,7 +147,7 @@ class JobContainers(Enclosure):
             raise JobError(f"actions.tool_cache is {tools}, which is not a folder.", Cause.DISK)
         written, work = (site.folder.mounts / "tools" / name for name in ("upper", "work"))
         for folder in (written, work):
-            folder.mkdir(parents=True)
+            folder.mkdir(parents=True, exist_ok=True)
         written.chmod(0o777)
         layers = {"lowerdir": tools, "upperdir": written, "workdir": work}
         options = ",".join(f"{key}={_escaped(path)}" for key, path in layers.items())

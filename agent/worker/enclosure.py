@@ -33,9 +33,8 @@ class Enclosure:
         self.network = "none"
         self._site = site
         self._grants = site.assignment.resources.grants & site.settings.host.grants
-        self._grace = Grace(
-            site.settings.jobs.interrupt_seconds, site.settings.jobs.terminate_seconds
-        )
+        jobs, most = site.settings.jobs, site.assignment.max_grace_seconds
+        self._grace = Grace(min(jobs.interrupt_seconds, most), min(jobs.terminate_seconds, most))
         self._images: Once[Image] = Once()
         self._sandboxes: list[Sandbox] = []
         self._numbers = itertools.count(1)
@@ -106,10 +105,11 @@ class Enclosure:
         return sandbox
 
     async def start_program(
-        self, image: Image, spec: Spec, process: Process, output: Consumer
+        self, image: Image, spec: Spec, process: Process, output: Consumer, *, ours: bool = False
     ) -> Program:
         """The engine shows a container's command and variables to all who ask. So where they hold
-        a secret, the container starts as a launcher, and is told them through its pipe."""
+        a secret, the container starts as a launcher, and is told them through its pipe. A command
+        of `ours` holds none."""
         site, role = self._site, str(next(self._numbers))
         if not process.argv:
             raise JobError(f"There is no command to run in {image.name}. Give it an entrypoint.")
@@ -117,9 +117,7 @@ class Enclosure:
             raise JobError(f"{bad[0]!r} cannot be the name of a variable.", Cause.WORKFLOW)
         process = replace(process, env=self.permitted(dict(process.env)))
         spec = replace(spec, workdir=process.cwd)
-        texts = {**process.env, "its arguments": " ".join(process.argv)}
-        secret = [name for name, text in texts.items() if site.log.masker.reveals(text)]
-        if not secret:
+        if ours or not (secret := self.secret_parts(image, process)):
             request = create_request(
                 replace(spec, entrypoint=process.argv, env={**process.env, **spec.env})
             )
@@ -142,12 +140,16 @@ class Enclosure:
             ) from None
         return Program(sandbox.container, asyncio.create_task(sandbox.run(process, output)))
 
+    def secret_parts(self, image: Image, process: Process) -> list[str]:
+        texts = {**process.env, "its arguments": " ".join(process.argv)}
+        return [name for name, text in texts.items() if self._site.log.masker.reveals(text)]
+
     async def run_program(
-        self, image: Image, spec: Spec, process: Process, output: Consumer
+        self, image: Image, spec: Spec, process: Process, output: Consumer, *, ours: bool = False
     ) -> int:
         """Returns its exit status, once its container and all that it left running are gone."""
         engine = self._site.engine
-        started = await self.start_program(image, spec, process, output)
+        started = await self.start_program(image, spec, process, output, ours=ours)
         try:
             return await started.ended
         finally:

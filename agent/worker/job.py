@@ -1,36 +1,29 @@
-"""One job from top to bottom: fetch, lease, start, run the steps, clean up, and judge."""
+"""One job of either kind, from top to bottom: fetch, lease, start, run, clean up, and judge."""
 
 import asyncio
 import errno
-import json
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from agent.containers.cgroup import MemoryGauge
 from agent.protocol.errors import AgentError, JobError
 from agent.protocol.messages import Lease, Phase, Progress, Result
 from agent.protocol.states import Cause, JobState
 from agent.protocol.units import duration
-from agent.protocol.waiting import first_of
-from agent.worker.actions.loader import Actions
-from agent.worker.containers import JobContainers
 from agent.worker.deadlines import Deadlines, Interruption
 from agent.worker.debug.halts import Halts
 from agent.worker.debug.sessions import Sessions
-from agent.worker.ledger import Ledger
 from agent.worker.process import ExitError
+from agent.worker.runner.work import RunnerWork
 from agent.worker.site import Site
-from agent.worker.steps import StepFailure, StepRunner
-from agent.worker.variables import EVENT_FILE
-from agent.workflow.model import Defaults, Job, Workflow
-from agent.workflow.parse import parse_workflow
+from agent.worker.steps import StepFailure
+from agent.worker.work import Work
+from agent.worker.workflow_work import WorkflowWork
 
 # Devices are set aside for a job at once. If its downloads take longer than this, they go back.
 PATIENCE_SECONDS = 0.5
 WATCH_SECONDS = 1
-MAX_OUTPUT_BYTES = 1 << 20
 MAX_REASON_CHARACTERS = 1000
 _FETCHING = Progress(phase=Phase.FETCHING, detail="getting its images, actions and services")
 _READY = Progress(phase=Phase.READY, detail="waiting for its devices")
@@ -41,13 +34,11 @@ class JobRun:
     def __init__(self, site: Site) -> None:
         self.deadlines = Deadlines()
         self._site = site
-        self._ledger = Ledger(site, self.deadlines)
-        self._containers = JobContainers(site)
         self._halts = Halts(site, self.deadlines)
-        self.sessions = Sessions(site, self._containers, self._halts)
+        kind = RunnerWork if site.assignment.runner else WorkflowWork
+        self._work: Work = kind(site, self.deadlines, self._halts)
+        self.sessions = Sessions(site, self._work, self._halts)
         self._lease: asyncio.Future[Lease] = asyncio.Future()
-        self._outputs: dict[str, str] = {}
-        self._memory = MemoryGauge()
         self._seconds: dict[str, float] = {}
 
     def grant(self, lease: Lease) -> None:
@@ -59,8 +50,8 @@ class JobRun:
             self.deadlines.interrupt_after(self._site.assignment.timeout_minutes)
         )
         try:
-            await self._work()
-            failure = self.deadlines.interruption or self._ledger.top.failure
+            await self._prepare()
+            failure = await self._run_work()
         except Exception as error:
             failure = _as_job_error(error)
         timer.cancel()
@@ -69,55 +60,35 @@ class JobRun:
         await self.sessions.close()
         if failure and not isinstance(failure, StepFailure):
             self._site.log.error(str(failure))
-        peak = self._memory.peak_bytes()
+        peak = self._work.memory.peak_bytes()
         with self._timed("cleanup"):
-            await self._containers.remove(gently=bool(failure and failure.cause in _CUT_SHORT))
+            await self._work.remove(gently=bool(failure and failure.cause in _CUT_SHORT))
         if self._site.log.failure:
             failure = _as_job_error(self._site.log.failure)
         return self._result(failure, peak)
 
-    async def _work(self) -> None:
-        site, ledger, assignment = self._site, self._ledger, self._site.assignment
-        workflow = parse_workflow(assignment.source, assignment.file)
-        job = workflow.jobs[assignment.key]
-        assert isinstance(job, Job)
-        if job.unsupported:
-            raise JobError("\n".join(map(str, job.unsupported)), Cause.WORKFLOW)
-        for env in filter(None, (workflow.env, job.env)):
-            ledger.env |= env.strings(ledger.scope(ledger.top))
-
-        site.folder.create_mounts()
-        event = json.dumps(assignment.contexts["github"].get("event", {}), indent=2)
-        site.folder.create_step_file(EVENT_FILE, event.encode())
-        actions = Actions(site, self._containers)
+    async def _prepare(self) -> None:
+        self._site.folder.create_mounts()
         async with self.deadlines.interruptible():
             with self._timed("pull"), self._lending_devices_if_slow():
-                await self._containers.prepare(job, ledger.scope(ledger.top))
-                await actions.prepare(job.steps)
-            site.report(_READY)
+                await self._work.fetch()
+            self._site.report(_READY)
             lease = await asyncio.shield(self._lease)
-            site.report(Progress())
+            self._site.report(Progress())
             with self._timed("start"):
-                ledger.job |= await self._containers.start(lease)
-                self._memory = await self._containers.sandbox.gauge()
+                await self._work.start(lease)
 
-        steps = StepRunner(
-            site,
-            self._containers,
-            actions,
-            ledger,
-            self.deadlines,
-            self._halts,
-            self._memory,
-            _defaults(workflow, job),
-        )
-        with self._timed("steps"):
-            await first_of(steps.run(job.steps), self._watch_log())
-            await self._halts.if_wanted()
-        if self._halts.seconds:
-            self._seconds |= {"halt": self._halts.seconds}
-            self._seconds["steps"] -= self._halts.seconds
-        self._collect_outputs(job)
+    async def _run_work(self) -> JobError | None:
+        watcher = asyncio.create_task(self._watch_log())
+        try:
+            with self._timed("steps"):
+                failure = await self._work.run()
+        finally:
+            watcher.cancel()
+            if self._halts.seconds:
+                self._seconds["halt"] = self._halts.seconds
+                self._seconds["steps"] -= self._halts.seconds
+        return self.deadlines.interruption or failure
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:
@@ -147,24 +118,9 @@ class JobRun:
             if log.failure:
                 error = _as_job_error(log.failure)
                 self.deadlines.interrupt(error.cause, str(error))
-            elif 0 < minutes * 60 <= quiet:
+            elif self._work.is_heard and 0 < minutes * 60 <= quiet:
                 reason = f"no output for {duration(minutes * 60)} (jobs.no_output_minutes)"
                 self.deadlines.interrupt(Cause.SILENCE, reason)
-
-    def _collect_outputs(self, job: Job) -> None:
-        scope = self._ledger.scope(self._ledger.top)
-        for name, template in job.outputs.items():
-            if self._site.log.masker.reveals(value := template.text(scope)):
-                self._site.log.warning(f"The output '{name}' is left out: it holds a secret.")
-            else:
-                self._outputs[name] = value
-        if (size := sum(map(len, self._outputs.values()))) > MAX_OUTPUT_BYTES:
-            self._outputs.clear()
-            raise JobError(
-                f"The job's outputs hold {size:,} bytes, and the limit is {MAX_OUTPUT_BYTES:,}. "
-                "Pass large values as an artifact.",
-                Cause.WORKFLOW,
-            )
 
     def _result(self, failure: JobError | None, peak: int | None) -> Result:
         people = list(self._halts.touched_by)
@@ -174,9 +130,7 @@ class JobRun:
             touched_by=people,
             peak_memory_bytes=peak,
             seconds=self._seconds,
-            outputs=self._outputs,
-            annotations=self._ledger.annotations,
-            summary=self._ledger.summary,
+            **self._work.findings()._asdict(),
         )
         if failure is None:
             return result
@@ -190,12 +144,6 @@ class JobRun:
                 "exit_status": error.status if isinstance(error, ExitError) else None,
             }
         )
-
-
-def _defaults(workflow: Workflow, job: Job) -> Defaults:
-    return Defaults(
-        *(own or shared for own, shared in zip(job.defaults, workflow.defaults, strict=True))
-    )
 
 
 def _as_job_error(error: Exception) -> JobError:

@@ -166,7 +166,7 @@ class Services:
             with socket_address(folder / ports.SOCKET) as address:
                 channel.bind(address)
             process = Process(ports.listen_command(numbers), "/", env)
-            if await enclosure.run_program(image, spec, process, said.take):
+            if await enclosure.run_program(image, spec, process, said.take, ours=True):
                 raise JobError(
                     f"Cannot publish the services' ports on localhost: {said}\nGive the job a "
                     "`container`, and reach each service by its name.",

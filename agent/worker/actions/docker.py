@@ -16,13 +16,14 @@ from agent.containers.engine import EngineError, uninterrupted
 from agent.containers.launcher import Process
 from agent.containers.options import ContainerOptions
 from agent.containers.program import command_line, split_arguments
+from agent.containers.sandbox import Consumer
 from agent.protocol.errors import JobError
 from agent.protocol.states import Cause
 from agent.worker.actions.dockerfile import confine
 from agent.worker.actions.inputs import action_variables
 from agent.worker.actions.sources import Source
 from agent.worker.containers import JobContainers
-from agent.worker.folder import HOME, STEPS, TEMP
+from agent.worker.folder import HOME
 from agent.worker.invocation import Handler, Hook, Invocation
 from agent.worker.once import Once
 from agent.worker.process import ExitError, step_files, step_output
@@ -61,7 +62,7 @@ class DockerActions:
             post=Hook(runs.post_if, partial(run, post)) if post else None,
         )
 
-    async def build(self, uses: Uses, source: Source, dockerfile: str) -> Image | None:
+    async def build(self, uses: Uses | str, source: Source, dockerfile: str) -> Image | None:
         """The image is this job's alone, and goes with it. None if there is no such file."""
         containers = self._containers
         if (text := await source.read(dockerfile := posixpath.normpath(dockerfile))) is None:
@@ -75,7 +76,7 @@ class DockerActions:
             digest = await uninterrupted(packing)
             return await self._built.get(digest, lambda: self._build(uses, context))
 
-    async def _build(self, uses: Uses, context: IO[bytes]) -> Image:
+    async def _build(self, uses: Uses | str, context: IO[bytes]) -> Image:
         site, resources = self._site, self._site.assignment.resources
         site.log.note(f"Building the image of {uses}")
         output = Tail(site.log.masker)
@@ -97,7 +98,6 @@ class DockerActions:
     async def _run(
         self, image: Image, runs: Docker | None, entrypoint: str | None, step: Invocation
     ) -> None:
-        site, containers = self._site, self._containers
         scope = Scope({"inputs": dict(step.inputs)})
         if runs and runs.args:
             args = runs.args.texts(scope)
@@ -106,28 +106,17 @@ class DockerActions:
         argv = command_line(image.config, entrypoint or step.inputs.get("entrypoint") or None, args)
         env = runs.env.strings(scope) if runs and runs.env else {}
         env |= {**_inherited(step), **action_variables(step), "HOME": HOME}
-        spec = containers.spec(image, ContainerOptions(), containers.lease.passthrough)
-        spec = replace(
-            spec, binds=[f"{self._github_folder()}:/github:ro", *site.folder.binds(None)]
-        )
         with step_files(step) as files:
-            process = Process(argv, site.workspace, env | files)
-            if status := await containers.run_program(image, spec, process, step_output(step)):
+            process = Process(argv, self._site.workspace, env | files)
+            if status := await self.run(image, process, step_output(step)):
                 raise ExitError(status)
 
-    def _github_folder(self) -> Path:
-        """The paths that GitHub gives a Docker action, which many have written into them.
-
-        They are links, not mounts: the engine would follow on the host a link that the job had put
-        in the place of its workspace.
-        """
-        if not (folder := self._site.folder.path / "github").exists():
-            (folder / "home").mkdir(parents=True)
-            folder.chmod(0o755)
-            links = {"workspace": self._site.workspace, "runner_temp": TEMP, "workflow": STEPS}
-            for name, target in links.items():
-                (folder / name).symlink_to(target)
-        return folder
+    async def run(self, image: Image, process: Process, output: Consumer) -> int:
+        """In a container of its own, which has the job's lease and folders."""
+        containers = self._containers
+        spec = containers.spec(image, ContainerOptions(), containers.lease.passthrough)
+        binds = [containers.github_paths(), *self._site.folder.binds(None)]
+        return await containers.run_program(image, replace(spec, binds=binds), process, output)
 
 
 def _inherited(step: Invocation) -> dict[str, str]:

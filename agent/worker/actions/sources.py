@@ -42,8 +42,8 @@ class Source(Protocol):
 
 
 class Workspace:
-    def __init__(self, site: Site, containers: JobContainers) -> None:
-        self.root = site.workspace
+    def __init__(self, site: Site, containers: JobContainers, root: str = "") -> None:
+        self.root = root or site.workspace
         self._site = site
         self._containers = containers
 
@@ -107,7 +107,9 @@ class Packages:
         if folder := find_override(uses, site.settings.actions.overrides):
             origin, tar = "this host's override", _tar_of(folder)
         else:
-            token = site.assignment.secrets.get("GITHUB_TOKEN") or None
+            server = site.settings.actions.base_url.rstrip("/")
+            is_home = site.assignment.home(server) == server
+            token = (is_home and site.assignment.secrets.get("GITHUB_TOKEN")) or None
             commit = await self._mirrors.resolve(uses.repository, uses.ref, token)
             origin, tar = f"commit {commit}", self._mirrors.archive(uses.repository, commit, token)
         async with aclosing(tar):

@@ -71,7 +71,11 @@ class Guest:
     def _process(self, sandbox: Sandbox, scene: Scene, bash: str, files: ExitStack) -> Process:
         site, request, job = self._site, self._session.request, self._site.assignment.job
         suspect = {} if site.settings.halt.secrets else scene.env
-        withheld = sorted(name for name, value in suspect.items() if site.log.masker.reveals(value))
+        withheld = sorted(
+            name
+            for name, value in suspect.items()
+            if name in scene.private or site.log.masker.reveals(value)
+        )
         env = {name: value for name, value in scene.env.items() if name not in withheld}
         # The step may have failed for lack of its very folder.
         missing = scene.cwd.startswith(f"{site.workspace}/") and not site.folder.has(scene.cwd)

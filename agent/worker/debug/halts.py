@@ -3,7 +3,7 @@
 import asyncio
 import fcntl
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
@@ -40,6 +40,7 @@ class Scene:
     cwd: str
     script: Script | None
     files: Callable[[], AbstractContextManager[Mapping[str, str]]]  # the GITHUB_ENV family
+    private: Collection[str] = ()  # variables that may hold a secret which our masker lacks
 
 
 class Hold:
@@ -73,6 +74,7 @@ class Halts:
         self.on_failure = "failure" in site.assignment.halt
         self.touched_by: dict[str, None] = {}  # an ordered set
         self.begun = asyncio.Event()  # there is a scene, or there never will be
+        self.arrived = asyncio.Event()  # set by each arrival, for a watcher to clear
         self._people = 0
         self._site = site
         self._deadlines = deadlines
@@ -81,9 +83,12 @@ class Halts:
         )
         self.seconds = 0.0  # halted so far
 
-    async def before(self, scene: Scene) -> None:
+    def at(self, scene: Scene) -> None:
         self.scene = scene
         self.begun.set()
+
+    async def before(self, scene: Scene) -> None:
+        self.at(scene)
         await self.if_wanted()
 
     def end(self) -> None:
@@ -93,6 +98,7 @@ class Halts:
     def arrive(self, user: str) -> None:
         self.touched_by[user] = None
         self._people += 1
+        self.arrived.set()
         if self.hold:
             self.activity()
             self.hold.changed.set()
@@ -121,7 +127,7 @@ class Halts:
     async def halt(self, why: str, failed: bool = False) -> Verdict:
         """A halt that expires, or cannot be had, leaves the job to go on as it would have."""
         site, scene = self._site, self.scene
-        if scene is None or self._deadlines.interruption:
+        if scene is None or self.hold or self._deadlines.interruption:
             return "continue"
         with self._slot() as granted:
             if not granted:
@@ -155,6 +161,8 @@ class Halts:
             return f"Job {job} {'is halted already' if hold else 'will halt before its next step'}."
         if hold is None or hold.verdict:
             raise UsageError(f"Job {job} is not halted. `agent halt {job}` halts it.")
+        if action == "retry" and self._site.assignment.runner:
+            raise UsageError(f"Only GitHub can rerun job {job}. Use `agent continue {job}`.")
         if action == "retry" and not hold.failed:
             raise UsageError(f"Job {job} did not halt at a failure. Use `agent continue {job}`.")
         hold.changed.set()

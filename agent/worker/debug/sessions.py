@@ -7,26 +7,27 @@ from contextlib import suppress
 import aiohttp
 
 from agent.containers.launcher import Process
+from agent.containers.sandbox import Sandbox
 from agent.protocol.errors import AgentError, UsageError
 from agent.protocol.messages import Session
 from agent.protocol.sessions import Tag, tagged
-from agent.worker.containers import JobContainers
 from agent.worker.debug.guest import Ending, Guest
 from agent.worker.debug.halts import Halts, Verdict
 from agent.worker.site import Site
+from agent.worker.work import Work
 
 MAX_GUESTS = 64
 PARTING_SECONDS = 2
 
 
 class Sessions:
-    def __init__(self, site: Site, containers: JobContainers, halts: Halts) -> None:
+    def __init__(self, site: Site, work: Work, halts: Halts) -> None:
         self._site = site
-        self._containers = containers
+        self._work = work
         self._halts = halts
         self._tasks: set[asyncio.Task[None]] = set()
         self._guests: set[Guest] = set()
-        self._bash: str | None = None
+        self._bash: dict[Sandbox, str] = {}  # its path there, or empty
         halts.audience = self
 
     def open(self, session: Session) -> None:
@@ -76,8 +77,7 @@ class Sessions:
             answer = halts.act(request.action, session.user, request.minutes)
             return {"status": 0, "message": answer}
         await halts.begun.wait()
-        if halts.scene and request.argv is None and self._bash is None:
-            self._bash = await self._find_bash()
+        bash = await self._find_bash() if halts.scene and request.argv is None else ""
         if halts.scene is None:
             raise UsageError(f"Job {job} has ended.")
         if request.if_halted and not halts.hold:
@@ -86,14 +86,15 @@ class Sessions:
             raise UsageError(f"Job {job} has {MAX_GUESTS} sessions open. Close some.")
         self._guests.add(guest := Guest(self._site, halts, session, link))
         try:
-            return await guest.stay(self._containers.sandbox, halts.scene, self._bash or "")
+            return await guest.stay(self._work.sandbox, halts.scene, bash)
         finally:
             self._guests.discard(guest)
 
     async def _find_bash(self) -> str:
-        process = Process(["sh", "-c", "command -v bash"], "/")
-        async with self._containers.sandbox.visit(process) as probe:
-            said = b""
-            async for _, data in probe.output():
-                said = (said + data)[-256:]
-        return said.decode(errors="replace").strip()
+        if (sandbox := self._work.sandbox) not in self._bash:
+            async with sandbox.visit(Process(["sh", "-c", "command -v bash"], "/")) as probe:
+                said = b""
+                async for _, data in probe.output():
+                    said = (said + data)[-256:]
+            self._bash[sandbox] = said.decode(errors="replace").strip()
+        return self._bash[sandbox]

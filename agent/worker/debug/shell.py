@@ -25,7 +25,8 @@ def banner(job: str, scene: Scene, hold: Hold | None, withheld: list[str]) -> st
         )
         lines.append(f"Run it with: {join(script.argv)}")
     if withheld:
-        lines.append(f"Left out, as they hold secrets: {', '.join(withheld)}")
+        hold_secrets = "may hold secrets (halt.secrets)" if scene.private else "hold secrets"
+        lines.append(f"Left out, as they {hold_secrets}: {', '.join(withheld)}")
     actions = ["retry"] * hold.failed + ["continue", "extend"] if hold else ["halt"]
     return "\n".join([*lines, "Then: " + " | ".join(f"agent {a}" for a in [*actions, "cancel"])])
 
