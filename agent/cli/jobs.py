@@ -16,7 +16,21 @@ from agent.cli.text import Json
 
 
 def job_id(_: click.Context, __: click.Parameter, value: str) -> str:
-    return quote(value, safe="")
+    if not value:  # as a failed `JOB=$(agent exec --detach ...)` leaves it
+        raise click.BadParameter("it is empty. A run is like 7 and a job like 7.1.")
+    return quote(value, safe="", errors="replace")
+
+
+def verdict(outcome: Json) -> str:
+    """How a job or a run stands, and why."""
+    state, reason = outcome["state"], text.printable(outcome["reason"] or "")
+    if reason.startswith(f"{state} by "):
+        return text.state(state) + reason.removeprefix(state) + "."
+    return text.state(state) + (f": {reason}" if reason else ".")
+
+
+def ending(job: Json) -> str:
+    return f"Job {job['id']} {verdict(job)}"
 
 
 def job_row(job: Json, hosts: bool) -> list[object]:
@@ -24,7 +38,10 @@ def job_row(job: Json, hosts: bool) -> list[object]:
     took = since and text.duration((job.get("finished_at") or now) - since)
     if job["halted_until"]:
         reason += f" ({text.duration(job['halted_until'] - now)} left)"
-    return [job["id"], job["name"], job["state"], *[job["host"]] * hosts, took, reason]
+    name = job["name"]
+    if job.get("submitter", "").startswith("forge:"):
+        name = f"{job['repository']}: {job['workflow']} / {name}"
+    return [job["id"], name, job["state"], *[job["host"]] * hosts, took, reason]
 
 
 def jobs_table(jobs: Iterable[Json], *, hosts: bool = False) -> str:
@@ -67,7 +84,10 @@ def logs(job: str, wait: bool) -> None:
       agent logs -f 7.1
     """
     with hub_or_archive() as client:
-        follow(client, job, Printer(sys.stdout.buffer), wait=wait)
+        outcome = follow(client, job, Printer(sys.stdout.buffer), wait=wait)
+    for listed in outcome["jobs"]:
+        if listed["finished_at"] and not listed["log_size"]:  # it never reached a host
+            click.echo(ending(listed), err=True)
 
 
 @click.command()

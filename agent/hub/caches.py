@@ -6,6 +6,7 @@ Until the blob is whole, the row reserves the key for the attempt that is saving
 
 import hashlib
 import json
+import shutil
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from http import HTTPStatus
@@ -75,7 +76,7 @@ async def save(
 ) -> CacheEntry:
     await _remove(db, blobs, await db.read(_in_the_way, attempt, new))
     entry = await db.write(_reserve, attempt, new)
-    limit = min(settings.storage.max_upload_size, settings.storage.cache_size)
+    limit = min(settings.storage.max_upload_size, _budget(settings))
     try:
         size = await receive(blobs, _blob(entry), chunks, limit, "A cache")
         await db.write(_complete, attempt, entry, size)
@@ -88,9 +89,17 @@ async def save(
 
 async def expire(db: Database, blobs: Blobs, settings: Settings, now: float) -> None:
     """Removes what has long gone unused, then the least recently used until the rest fit."""
-    storage = settings.storage
-    while old := await db.read(_expired, now - storage.cache_days * DAY, storage.cache_size):
+    unused_since = now - settings.storage.cache_days * DAY
+    while old := await db.read(_expired, unused_since, _budget(settings)):
         await _remove(db, blobs, old)
+
+
+def _budget(settings: Settings) -> int:
+    """Unless told otherwise, caches leave most of a small disk to the jobs that share it."""
+    storage = settings.storage
+    if settings.hub.blobs or "cache_size" in storage.model_fields_set:
+        return storage.cache_size
+    return min(storage.cache_size, shutil.disk_usage(settings.state_dir).total // 4)
 
 
 def _scopes(tx: Transaction, attempt: Attempt) -> list[str]:
