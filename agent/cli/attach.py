@@ -13,7 +13,7 @@ import click
 from agent.cli import session, text
 from agent.cli.client import Client, find_hub
 from agent.cli.follow import Printer, at_terminal, follow
-from agent.cli.jobs import job_id
+from agent.cli.jobs import job_id, verdict
 from agent.cli.options import config_option
 from agent.protocol.errors import AgentError, UsageError
 
@@ -76,8 +76,9 @@ def attach(job: str, command: Sequence[str], ports: Sequence[tuple[int, int]], t
         if message := ending.get("message"):
             click.echo(text.printable(message), err=True)
         if ending.get("verdict") == "retry" and at_terminal():
-            offsets = {ending["job"]: ending["log_offset"]}
-            follow(client, ending["job"], Printer(sys.stdout.buffer), offsets=offsets, shells=True)
+            job, printer = ending["job"], Printer(sys.stdout.buffer)
+            outcome = follow(client, job, printer, offsets={job: ending["log_offset"]}, shells=True)
+            click.echo(f"Job {job} {verdict(outcome)}")
     sys.exit(ending["status"])
 
 

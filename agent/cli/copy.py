@@ -15,7 +15,11 @@ from agent.cli.unpack import unpack
 from agent.protocol.errors import AgentError, UsageError
 
 _IN_JOB = re.compile(r"([0-9]+(?:\.[0-9]+)?):(.*)", re.DOTALL)
-_PACK = 'cd -- "$(dirname -- "$1")" && exec tar -cf - "./$(basename -- "$1")"'
+# Naming a link to a file, such as libfoo.so, copies the file: the link alone would dangle.
+_PACK = """
+[ -f "$1" ] && follow=-h || follow=
+cd -- "$(dirname -- "$1")" && exec tar $follow -cf - "./$(basename -- "$1")"
+"""
 # Unpacks beside the target and then renames, so that half a copy never replaces a file.
 _UNPACK = """
 [ ! -d "$1" ] || exec tar -xof - -C "$1"
@@ -42,7 +46,7 @@ def copy(source: str, target: str) -> None:
     """
     match _IN_JOB.fullmatch(source), _IN_JOB.fullmatch(target):
         case re.Match() as inside, None:
-            status = _download(find_hub(), inside[1], inside[2] or ".", Path(target))
+            status = _download(find_hub(), inside[1], inside[2] or ".", target)
         case None, re.Match() as inside:
             status = _upload(find_hub(), Path(source), inside[1], inside[2] or ".")
         case _:
@@ -55,17 +59,28 @@ def _upload(client: Client, source: Path, job: str, target: str) -> int:
     if not os.path.lexists(source := Path(os.path.abspath(source))):
         raise UsageError(f"There is no {source}.")
     request = {"argv": ["sh", "-c", _UNPACK, "sh", target, source.name], "purpose": "copy"}
-    pack = ["tar", "-cf", "-", "-C", str(source.parent), f"./{source.name}"]
+    pack = [
+        "tar",
+        *["-h"] * source.is_file(),
+        "-cf",
+        "-",
+        "-C",
+        str(source.parent),
+        f"./{source.name}",
+    ]
     with subprocess.Popen(pack, stdout=subprocess.PIPE) as tar:
         assert tar.stdout
         status = session.with_files(client, job, request, tar.stdout.fileno(), 1)["status"]
     return int(status or tar.returncode)
 
 
-def _download(client: Client, job: str, source: str, target: Path) -> int:
-    folder = target if target.is_dir() else target.parent
-    if not os.access(folder, os.W_OK):
+def _download(client: Client, job: str, source: str, to: str) -> int:
+    target = Path(to)
+    folder = target if target.is_dir() or to.endswith("/") else target.parent
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise UsageError(f"Cannot write to {folder}. Make it, or choose another folder.")
+    if os.path.basename(source.rstrip("/")) == "..":  # tar would strip it from the names
+        source += "/."
     request = {"argv": ["sh", "-c", _PACK, "sh", source], "purpose": "copy"}
     with tempfile.TemporaryFile(dir=folder) as archive:
         if status := session.with_files(client, job, request, None, archive.fileno())["status"]:

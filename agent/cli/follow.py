@@ -41,7 +41,8 @@ class Printer:
 
     def job(self, job: Json) -> None:
         before = self._jobs.get(job["id"], {})
-        self._jobs[self._select(job["id"])] = job
+        self.current = job["id"]
+        self._jobs[self.current] = job
         if job["state"] == "queued" and job["reason"] not in (None, before.get("reason")):
             self.message(Kind.NOTE, f"Queued: {job['reason']}")
 
@@ -74,13 +75,9 @@ class Printer:
 
     def close(self) -> None:
         for job in [*self._held, self.current]:
-            self._select(job)
+            self.current = job
             self.end_line()
         self.flush()
-
-    def _select(self, job: str) -> str:
-        self.current = job
-        return job
 
     def _lines(self, lines: bytes) -> None:
         several = len(self._jobs) > 1

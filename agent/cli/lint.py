@@ -1,6 +1,5 @@
 """`agent lint`: checks workflow and action files, with no daemon."""
 
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import click
 
+from agent.cli import text
 from agent.cli.options import config_option, json_option
 from agent.protocol.errors import UsageError
 from agent.workflow.action import parse_action
@@ -51,10 +51,10 @@ def lint(files: tuple[Path, ...], as_json: bool) -> None:
             {**place._asdict(), "severity": severity, "message": message}
             for (place, message), severity in findings
         ]
-        click.echo(json.dumps(rows, indent=2))
+        text.print_json(rows)
     else:
         for (place, message), severity in findings:
-            click.echo(_printable(f"{place}: {severity}: {message}"))
+            click.echo(text.printable(f"{place}: {severity}: {message}"))
         counts = {"file": len(files), "error": errors, "warning": len(findings) - errors}
         click.echo(", ".join(f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items()))
     if errors:
@@ -125,8 +125,3 @@ def _repository_of(file: Path) -> Path:
         if (folder / ".github").is_dir() or (folder / ".git").exists():
             return folder if file.is_absolute() else Path(os.path.relpath(folder))
     return Path()
-
-
-def _printable(line: str) -> str:
-    """Spells out what a terminal would obey or hide."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)

@@ -7,6 +7,7 @@ import click
 
 from agent import __version__
 from agent.cli.options import config_option
+from agent.cli.streams import usable_streams
 from agent.cli.text import printable
 from agent.protocol.errors import AgentError, did_you_mean
 
@@ -73,7 +74,8 @@ def agent() -> None:
 
 def main() -> None:
     try:
-        agent()
+        with usable_streams():
+            agent()
     except AgentError as error:
         click.echo(printable(str(error), keep="\n"), err=True)
         sys.exit(error.exit_status)

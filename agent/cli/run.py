@@ -1,24 +1,19 @@
 """`agent run` and `agent exec`."""
 
-import json
 import os
-import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from agent.cli import summary, text
-from agent.cli.client import Client
 from agent.cli.follow import CommandPrinter, Printer, at_terminal, follow
+from agent.cli.jobs import ending
 from agent.cli.options import config_option, json_option
 from agent.cli.standalone import hub_or_standalone
-from agent.cli.submit import read_payload, submit, workflow_files
-from agent.git.facts import describe
-from agent.protocol.errors import AgentError
+from agent.cli.submit import Submission, current_checkout, read_payload, workflow_files
 
 F = TypeVar("F", bound=Callable[..., Any])
 Pairs = Sequence[tuple[str, str]]
@@ -106,7 +101,7 @@ def run(
     Example:
       agent run .github/workflows/gpu.yml -j test --input suite=fast --secret HF_TOKEN
     """
-    checkout = describe(Path.cwd())
+    checkout = current_checkout()
     request = {
         **workflow_files(file, Path(checkout.root)),
         "jobs": jobs,
@@ -122,20 +117,22 @@ def run(
         "debug": debug,
         "dry_run": dry_run,
     }
-    with hub_or_standalone() as client:
-        accepted = submit(client, request, checkout)
+    with hub_or_standalone() as client, Submission(client) as submission:
+        accepted = submission.send(request, checkout)
         for warning in accepted["warnings"]:
             click.echo(text.printable(f"warning: {warning}"), err=True)
+        if dry_run and as_json:
+            text.print_json(accepted)
+            return
         if dry_run:
-            click.echo(json.dumps(accepted, indent=2) if as_json else summary.preview(accepted))
+            click.echo(summary.preview(accepted))
             return
         if detach:
             click.echo(accepted["run"])
             return
-        with _cancelled_if_interrupted(client, accepted["run"]):
-            click.echo(summary.heading(accepted), err=as_json)
-            out = sys.stderr if as_json else sys.stdout
-            outcome = follow(client, accepted["run"], Printer(out.buffer), shells=at_terminal())
+        click.echo(summary.heading(accepted), err=as_json)
+        out = sys.stderr if as_json else sys.stdout
+        outcome = follow(client, accepted["run"], Printer(out.buffer), shells=at_terminal())
         if as_json:
             text.print_json({"run": accepted["run"]} | outcome)
         else:
@@ -163,6 +160,8 @@ def execute(
 ) -> None:
     """Run one command as a job, and exit with its status.
 
+    It starts in an empty folder, with no input. Both of its streams go to standard output.
+
     \b
     Example:
       agent exec --runs-on gpu --image rocm/dev-ubuntu-24.04 -- rocminfo
@@ -170,42 +169,15 @@ def execute(
     split = [label.strip() for given in labels for label in given.split(",")]
     task = {"argv": command, "labels": split, "image": image}
     request = {"command": task, "halt": halt, "priority": priority, "reruns": reruns}
-    with hub_or_standalone() as client:
-        job = submit(client, request, describe(Path.cwd()))["jobs"][0]
+    checkout = current_checkout()
+    with hub_or_standalone() as client, Submission(client) as submission:
+        job = submission.send(request, checkout)["jobs"][0]
         if detach:
             click.echo(job)
             return
-        with _cancelled_if_interrupted(client, job):
-            printer = CommandPrinter(sys.stdout.buffer)
-            (ended,) = follow(client, job, printer, shells=at_terminal())["jobs"]
+        printer = CommandPrinter(sys.stdout.buffer)
+        (ended,) = follow(client, job, printer, shells=at_terminal())["jobs"]
     if ended["state"] != "succeeded":
         if not ended["log_size"]:
-            click.echo(text.printable(f"Job {job} {ended['state']}: {ended['reason']}"), err=True)
+            click.echo(ending(ended), err=True)
         sys.exit((ended["result"] or {}).get("exit_status") or 1)
-
-
-@contextmanager
-def _cancelled_if_interrupted(client: Client, target: str) -> Iterator[None]:
-    """Ctrl-C cancels, and the log goes on until the job has stopped. The third one leaves."""
-    hints = [
-        "Stopping now. Press Ctrl-C again to leave.",
-        "Cancelling. Press Ctrl-C again to force.",
-    ]
-
-    def cancel() -> None:
-        with suppress(AgentError):
-            client.call("POST", f"/jobs/{target}/cancel")
-
-    def on_signal(*_: object) -> None:
-        if not hints:
-            raise KeyboardInterrupt
-        os.write(sys.stderr.fileno(), f"\n{hints.pop()}\n".encode())
-        cancel()
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, on_signal)
-    try:
-        yield
-    except BrokenPipeError:
-        cancel()
-        raise

@@ -51,6 +51,7 @@ def with_files(client: Client, job: str, request: Json, source: int | None, sink
 
 @contextmanager
 def _link(client: Client, job: str, request: Json) -> Iterator[ClientConnection]:
+    text.require_utf8(request)
     tls = client.remote.tls if client.remote else None
     address = (
         f"{'wss' if tls else 'ws'}://{client.url.netloc}{client.url.path}/v1/jobs/{job}/session"

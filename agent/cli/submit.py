@@ -2,14 +2,26 @@
 
 import json
 import os
+import signal
+from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 from agent.cli.client import Client
-from agent.cli.text import Json
-from agent.git.facts import Checkout
-from agent.protocol.errors import UsageError
+from agent.cli.text import Json, require_utf8
+from agent.git.facts import Checkout, describe
+from agent.protocol.errors import AgentError, UsageError
 
 MAX_FILE_BYTES = 4 << 20  # the hub has a tighter limit for workflows, and says so
+_HINTS = ("Cancelling. Press Ctrl-C again to force.", "Stopping now. Press Ctrl-C again to leave.")
+
+
+def current_checkout() -> Checkout:
+    try:
+        folder = Path.cwd()
+    except FileNotFoundError:
+        raise UsageError("The current folder has been removed. Change to another.") from None
+    return describe(folder)
 
 
 def workflow_files(file: Path, root: Path) -> Json:
@@ -43,14 +55,60 @@ def read_payload(file: Path) -> Json:
     return payload
 
 
-def submit(client: Client, request: Json, checkout: Checkout) -> Json:
-    request = request | {"checkout": checkout._asdict()}
-    while missing := (answer := client.call("POST", "/runs", request)).get("missing"):
-        for name, caller in missing["files"].items():
-            request["files"][name] = _read_called(Path(checkout.root), name, caller)
-        if missing["snapshot"]:
-            request["snapshot"] = _upload_snapshot(client, checkout, **missing["snapshot"])
-    return dict(answer)
+class Submission:
+    """While it is open, Ctrl-C cancels the run and lets its log go on. The third one leaves."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._run: str | None = None
+        self._is_asking = False  # the hub may have started a run whose id we do not know yet
+        self._interrupts = 0
+
+    def __enter__(self) -> Self:
+        numbers = (signal.SIGINT, signal.SIGTERM)
+        self._handlers = {number: signal.signal(number, self._on_signal) for number in numbers}
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, OSError):  # the log has nowhere to go
+            self._cancel()
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def send(self, request: Json, checkout: Checkout) -> Json:
+        require_utf8(request)
+        shown_root = os.fsencode(checkout.root).decode(errors="replace")
+        request = request | {"checkout": checkout._replace(root=shown_root)._asdict()}
+        while missing := (answer := self._ask(request)).get("missing"):
+            for name, caller in missing["files"].items():
+                request["files"][name] = _read_called(Path(checkout.root), name, caller)
+            if wanted := missing["snapshot"]:
+                request["snapshot"] = _upload_snapshot(self._client, checkout, **wanted)
+        return answer
+
+    def _ask(self, request: Json) -> Json:
+        self._is_asking = True
+        answer: Json = self._client.call("POST", "/runs", request)
+        self._run = answer.get("run")
+        self._is_asking = False
+        if self._interrupts:
+            self._cancel()
+            self._cancel()  # nothing has been done that an `if: always()` job should undo
+            raise KeyboardInterrupt
+        return answer
+
+    def _on_signal(self, *_: object) -> None:
+        self._interrupts += 1
+        if self._run and self._interrupts <= len(_HINTS):
+            os.write(2, f"\n{_HINTS[self._interrupts - 1]}\n".encode())
+            self._cancel()
+        elif not self._is_asking or self._interrupts > 1:
+            raise KeyboardInterrupt
+
+    def _cancel(self) -> None:
+        if self._run:
+            with suppress(AgentError):
+                self._client.call("POST", f"/jobs/{self._run}/cancel")
 
 
 def _upload_snapshot(client: Client, checkout: Checkout, depth: int, submodules: bool) -> str:

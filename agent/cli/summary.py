@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from agent.cli import text
-from agent.cli.jobs import jobs_table
+from agent.cli.jobs import jobs_table, verdict
 from agent.cli.text import Json
 
 
@@ -25,10 +25,9 @@ def results(run: str, outcome: Json) -> str:
 
 
 def _verdict(outcome: Json) -> str:
-    state, reason = outcome["state"], outcome["reason"]
-    if state == "succeeded" and all(job["state"] == "skipped" for job in outcome["jobs"]):
+    if outcome["state"] == "succeeded" and all(j["state"] == "skipped" for j in outcome["jobs"]):
         return "skipped every job."
-    return text.state(state) + (text.printable(f": {reason}") if reason else ".")
+    return verdict(outcome)
 
 
 def _annotation(note: Json) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from agent.protocol.errors import UsageError
 from agent.protocol.units import duration as duration
 from agent.protocol.units import size as size
 
@@ -27,6 +28,17 @@ def printable(text: str, keep: str = "") -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def require_utf8(request: Json) -> None:
+    """Arguments can hold any bytes, and a request cannot. The value may be a secret."""
+    for key, value in request.items():
+        try:
+            json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise UsageError(
+                f"What was given as '{key}' is not UTF-8 text. Rename it, or encode it as base64."
+            ) from None
 
 
 def styled(text: str, **style: Any) -> str:

@@ -1,9 +1,13 @@
 """Cancel, timeouts and Ctrl-C, and what is left afterwards."""
 
+import re
 import signal
 
 import pytest
 
+from agent.cli.client import Client
+from agent.cli.submit import Submission
+from agent.git.facts import describe
 from tests.support.fleet import BUSYBOX, DEBIAN, HOLD, one_job, until
 
 SETTINGS = {"containers": {"network": "bridge"}}
@@ -82,9 +86,24 @@ def test_ctrl_c_cancels_the_run(agent):
     client = agent.spawn("run", agent.workflow(one_job([STUBBORN])))
     assert "up\n" in iter(client.stdout.readline, "")
     client.send_signal(signal.SIGINT)
-    assert "got INT" in client.stdout.read()
+    assert "got INT" in (out := client.stdout.read())
+    assert re.search(r"\nRun \d+ cancelled by \S+\.\n$", out)
     assert client.wait() == 1
     assert agent.json("jobs")[-1]["state"] == "cancelled"
+
+
+def test_ctrl_c_before_the_hub_has_answered_leaves_no_job_behind(agent):
+    class Interrupted(Client):
+        def call(self, method, path, body=None):
+            answer = super().call(method, path, body)
+            if path == "/runs":
+                signal.raise_signal(signal.SIGINT)
+            return answer
+
+    request = {"command": {"argv": ["sh", "-c", HOLD], "labels": ["gpu"]}}
+    with pytest.raises(KeyboardInterrupt), Submission(Interrupted(agent.state)) as submission:
+        submission.send(request, describe(agent.project))
+    agent.wait_for(agent.json("jobs")[-1]["id"], "cancelled")
 
 
 def test_a_reader_that_leaves_cancels_the_command(agent):
