@@ -56,19 +56,31 @@ def request(process: Process, *, stdin: str | None, stdout: str, stderr: str) ->
     """
     source = f"{PIPES}/{stdin}" if stdin else "/dev/null"
     variables = " ".join(f"{name}={quote(value)}" for name, value in process.env.items())
+    no_folder = quote(f"The working directory {process.cwd} is missing, or closed to this user.")
     return f"""
 (
 exec <{source} >{PIPES}/{stdout} 2>{PIPES}/{stderr}
 read -r fleet_pid fleet_rest </proc/self/stat
 echo "pid $fleet_pid" >&9
 exec 9>&-
-cd -- {quote(process.cwd)} || exit 126
+cd -- {quote(process.cwd)} 2>/dev/null || {{ printf '%s\\n' {no_folder} >&2; exit 126; }}
 unset OLDPWD SHLVL
 {variables and "export " + variables}
+{_look_for(process.argv[0])}
 exec "$fleet_setsid" {join(process.argv)}
 )
 echo "exit $?" >&9; {_IDLE}
 """
+
+
+def _look_for(program: str) -> str:
+    """Otherwise the complaint would be `setsid`'s, which no workflow mentions."""
+    if "/" in program:
+        return ""
+    missing = quote(f"There is no '{program}' on the job's PATH. Does its image have one?")
+    return (
+        f"command -v {quote(program)} >/dev/null || {{ printf '%s\\n' {missing} >&2; exit 127; }}"
+    )
 
 
 # Arguments: a session id or `all`; a first signal; the tenths of a second after it and after TERM.

@@ -19,6 +19,7 @@ from agent.protocol.states import Cause
 
 Consumer = Callable[[AsyncIterator[bytes]], Coroutine[Any, Any, None]]
 
+NO_SHELL = "a job's image needs `sh` on its PATH."
 START_SECONDS = 30
 # After a process exits, something that it left in the background may still hold its output open.
 # We wait this long for the end, then move on and go on reading.
@@ -70,9 +71,10 @@ class Sandbox:
             self.container = await engine.start(name, config)
             setsid = await asyncio.wait_for(self._reply("ready"), START_SECONDS)
         except (EngineError, TimeoutError) as error:
-            hint = " A job's image needs `sh` on its PATH." if '"sh"' in str(error) else ""
             cause = str(error) or "its `sh` did not answer."
-            raise EngineError(f"Cannot start {config['Image']}: {cause}{hint}") from error
+            if '"sh"' in cause:  # the engine has no code for a missing program
+                cause = NO_SHELL
+            raise EngineError(f"Cannot start {config['Image']}: {cause}") from error
         self._launcher_is_exact = bool(setsid) and all(map(launcher.can_export, self.env))
         return self
 
@@ -83,11 +85,14 @@ class Sandbox:
         *,
         stdin: AsyncIterable[bytes] | None = None,
         stdout: Consumer | None = None,
+        beside: bool = False,
     ) -> int:
-        """`output` gets standard error, and standard output unless `stdout` does."""
+        """`output` gets standard error, and standard output unless `stdout` does. Only a process
+        that is run `beside` may overlap with another."""
         if any("\0" in text for text in (*process.argv, process.cwd, *process.env.values())):
             raise JobError("A variable or an argument holds a NUL byte, which no process can take.")
-        exact = self._launcher_is_exact and all(map(launcher.can_export, process.env))
+        exact = not beside and self._launcher_is_exact
+        exact = exact and all(map(launcher.can_export, process.env))
         try:
             return await (self._launch if exact else self._exec)(process, output, stdin, stdout)
         except ExceptionGroup as group:

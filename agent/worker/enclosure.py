@@ -10,7 +10,7 @@ from agent.containers.engine import EngineError, uninterrupted
 from agent.containers.launcher import Process
 from agent.containers.options import ContainerOptions, parse_options
 from agent.containers.program import Program
-from agent.containers.sandbox import Consumer, Grace, Sandbox
+from agent.containers.sandbox import NO_SHELL, Consumer, Grace, Sandbox
 from agent.containers.spec import Spec, create_request
 from agent.devices.passthrough import NO_LEASE, is_reserved
 from agent.protocol.devices import Passthrough
@@ -130,7 +130,7 @@ class Enclosure:
         try:
             sandbox = await self.start_launcher(role, image, spec)
         except EngineError as error:
-            if '"sh"' not in str(error):  # the engine has no code for a missing program
+            if NO_SHELL not in str(error):
                 raise
             raise JobError(
                 f"There is a secret in {', '.join(secret)}, and {image.name} has no `sh` through "

@@ -184,6 +184,25 @@ def test_cp_goes_both_ways(agent, tmp_path):
     assert (tmp_path / "back/renamed").read_text() == "dash"
     assert subprocess.check_output([tmp_path / "back/a b/run.sh"]) == b"ran\n"
     assert "absent" in agent("cp", f"{job}:absent", tmp_path, status=1).stderr
+    assert "Make it" in agent("cp", f"{job}:renamed", f"{tmp_path}/new/", status=2).stderr
+
+    (tmp_path / "link").symlink_to("tree/-x")
+    agent("cp", tmp_path / "link", f"{job}:")
+    agent("attach", job, "--", "sh", "-c", "rm tree/big; ln -s link other")
+    agent("cp", f"{job}:other", tmp_path)
+    agent("cp", f"{job}:tree/..", tmp_path / "all")
+    assert (tmp_path / "other").read_text() == (tmp_path / "all/renamed").read_text() == "dash"
+
+
+def test_a_command_that_cannot_start_says_so_on_standard_error(agent):
+    job = halted(agent, one_job(["true"]), "--halt", "start")
+    for program, status in (("absent", 127), ("./absent", 127), ("/dev/null", 126)):
+        done = agent("attach", job, "--", program, status=status)
+        assert done.stdout == ""
+        assert done.stderr.startswith(f'Cannot start the command: "{program}": ')
+    lookalike = "OCI runtime exec failed: as a program may say"
+    assert agent("attach", job, "--", "echo", lookalike).stdout == f"{lookalike}\n"
+    assert agent("attach", job, "--", "cat", preexec_fn=lambda: os.close(0)).stdout == ""
 
 
 @pytest.mark.parametrize(
