@@ -41,7 +41,13 @@ def room_changed(tx: Transaction, name: str, **values: object) -> None:
     tx.signal(signals.QUEUE)
 
 
+def lock_host(tx: Transaction, name: str) -> None:
+    """Puts a host's reports in order, whichever hubs they reach."""
+    tx.lock(f"host:{name}")
+
+
 def register(tx: Transaction, name: str, registration: Registration) -> None:
+    lock_host(tx, name)
     now = time.time()
     values = {
         "registration": registration.model_dump(mode="json"),
@@ -52,18 +58,28 @@ def register(tx: Transaction, name: str, registration: Registration) -> None:
     }
     if not tx.execute(update(hosts).where(hosts.c.name == name).values(values)).rowcount:
         tx.execute(insert(hosts).values(name=name, status={}, version=0, **values))
-    report(tx, name, registration.status)
+    store_status(tx, name, registration.status)
 
 
 def report(tx: Transaction, name: str, status: HostStatus) -> None:
+    lock_host(tx, name)
+    store_status(tx, name, status)
+
+
+def store_status(tx: Transaction, name: str, status: HostStatus) -> None:
+    """The caller has locked the host."""
     query = select(hosts.c.sequence, hosts.c.status).where(hosts.c.name == name)
     before = tx.execute(query).first() or find_host(tx, name)
     if status.sequence <= before.sequence:
         return
     earlier = HostStatus.model_validate(before.status).attempts
-    for ticket, progress in status.attempts.items():
-        if progress != earlier.get(ticket, Progress()):
-            _show_progress(tx, Attempt.parse(ticket, name), progress)
+    changed = {
+        Attempt.parse(ticket, name): progress
+        for ticket, progress in status.attempts.items()
+        if progress != earlier.get(ticket, Progress())
+    }
+    for attempt in sorted(changed):
+        _show_progress(tx, attempt, changed[attempt])
     room_changed(tx, name, status=status.model_dump(mode="json"), sequence=status.sequence)
 
 
@@ -87,12 +103,15 @@ def arrived(tx: Transaction, name: str, at: float) -> None:
         room_changed(tx, name, online=True, seen_at=at)
 
 
-def go_offline(tx: Transaction, name: str, last_seen: float) -> bool:
-    """Unless a later poll has come in, the host gets no more jobs."""
-    gone = update(hosts).where(hosts.c.name == name, hosts.c.seen_at == last_seen)
-    if went := bool(tx.execute(gone.values(online=False)).rowcount):
-        room_changed(tx, name)
-    return went
+def is_last_poll(tx: Transaction, name: str, arrived_at: float) -> bool:
+    return tx.execute(select(hosts.c.seen_at).where(hosts.c.name == name)).scalar() == arrived_at
+
+
+def go_offline(tx: Transaction, name: str, last_poll: float) -> None:
+    """Unless a later poll has come in. One that is still held is woken, to be made again."""
+    gone = update(hosts).where(hosts.c.name == name, hosts.c.seen_at == last_poll)
+    tx.execute(gone.values(online=False, version=hosts.c.version + 1))
+    tx.signal(signals.QUEUE, signals.of_host(name))
 
 
 def drain(tx: Transaction, name: str, reason: str | None) -> None:
