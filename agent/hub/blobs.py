@@ -78,6 +78,19 @@ class Blobs:
             with suppress(FileNotFoundError), _translated():
                 await self._store.delete_async(key)
 
+    async def remove_drafts(self, before: float) -> None:
+        """A hub that dies in mid-upload leaves KEY#1 in a folder, and listings do not show it."""
+
+        def remove(folder: Path) -> None:
+            for draft in folder.rglob("*#[0-9]"):
+                with suppress(FileNotFoundError):
+                    if draft.stat().st_mtime < before:
+                        draft.unlink()
+
+        if isinstance(self._store, LocalStore) and self._store.prefix:
+            with suppress(FileNotFoundError):  # a folder that another hub has just emptied
+                await asyncio.to_thread(remove, self._store.prefix)
+
 
 async def _read(file: BinaryIO) -> AsyncIterator[bytes]:
     with file:

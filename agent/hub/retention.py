@@ -44,6 +44,7 @@ async def sweep(db: Database, blobs: Blobs, settings: Settings, now: float) -> N
     await caches.expire(db, blobs, settings, now)
     await artifacts.expire(db, blobs, settings, now)
     await db.write(lambda tx: tx.execute(delete(tokens).where(tokens.c.expires_at < now)))
+    await blobs.remove_drafts(before=now - DAY)
     # A client can upload a snapshot and then never submit its run.
     stale = await blobs.list("snapshots", before=now - DAY)
     await blobs.delete(set(stale) - set((await db.read(_snapshots)).values()))
