@@ -6,7 +6,7 @@ VENV := .venv/.ready
 TOOLS := .cache/tools/.ready
 WHEELHOUSE := .cache/wheelhouse/.ready
 
-.PHONY: test lint demo bench pins
+.PHONY: test lint demo bench faults pins
 
 test: lint $(WHEELHOUSE)
 	@scripts/setup-deploy
@@ -17,7 +17,7 @@ lint: $(VENV) $(TOOLS)
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo
-	shellcheck --severity warning --external-sources --source-path scripts scripts/* .ci/run
+	shellcheck --severity warning --external-sources --source-path scripts scripts/* deploy/*.sh .ci/run
 
 demo: $(VENV)
 	@scripts/demo
@@ -25,6 +25,9 @@ demo: $(VENV)
 bench: $(VENV)
 	@scripts/setup act
 	@scripts/testbed python -m benchmarks $(ARGS)
+
+faults: $(VENV) $(TOOLS)
+	@scripts/testbed python -m benchmarks.faults $(ARGS)
 
 pins:
 	@scripts/setup pins
