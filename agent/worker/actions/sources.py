@@ -55,7 +55,7 @@ class Workspace:
         file, complaint = _new_archive(self._site), Tail(self._site.log.masker)
         process = Process(["tar", "-cf", "-", "."], f"{self.root}/{folder}")
         if await self._containers.sandbox.run(
-            process, complaint.take, stdout=lambda chunks: _save(chunks, file, folder)
+            process, complaint.take, stdout=lambda chunks: _save(chunks, file, folder), beside=True
         ):
             raise JobError(f"Cannot read ./{folder}: {complaint}")
         return file, "."

@@ -56,8 +56,9 @@ class Listener:
             )
         elif self.job:
             return JobError(f"the runner exited with status {status} in the middle of its job")
-        elif self.listening and not status:
-            return Interruption("the runner left without a job", Cause.CANCELLED)
+        elif self.listening:  # as it does, with an error, once it is removed on the server
+            said = f" ({self.complaint})" if status else ""
+            return Interruption(f"the runner left without a job{said}", Cause.CANCELLED)
         elif status in _CANNOT_EXECUTE:
             problem = (
                 f"GitHub's runner cannot run in this image ({self.complaint}). Give the profile "

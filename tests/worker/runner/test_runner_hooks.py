@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import shutil
 import struct
+import subprocess
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +16,9 @@ from agent.worker.runner import server
 from agent.worker.runner.hooks import scene
 from agent.worker.runner.requests import parse_request
 from agent.worker.runner.server import Ending, HookServer, StepLog
+from tests.support.github_runner import INSTALLED
 
+NODE = INSTALLED / "externals/node16/bin/node"
 SECRET = "hunter2"
 STEP = {"command": "run_script_step", "entryPoint": "sh", "workingDirectory": "/__w"}
 
@@ -134,3 +139,30 @@ async def test_size_and_connections_are_limited(hooks):
     with closing(writer):
         assert await reader.read() == b""
     assert not hooks.stopped.is_set()
+
+
+@pytest.mark.parametrize("status", [0, 4, None])
+async def test_the_hook_passes_on_all_output_and_only_a_real_status(tmp_path, status):
+    if not NODE.exists():
+        pytest.skip("GitHub's runner is not installed. Run `scripts/setup tools` with micromamba.")
+    lines = b"".join(b"%d\n" % number for number in range(500_000))
+
+    async def chunks():
+        for start in range(0, len(lines), 50_001):
+            yield lines[start : start + 50_001]
+
+    async def handle(_):
+        await log.consumer()(chunks())
+        if status is None:
+            raise asyncio.CancelledError
+        return Ending(status)
+
+    script = shutil.copy(Path(server.__file__).with_name("hook.js"), tmp_path / "container.js")
+    given = json.dumps({"command": "cleanup_job", "args": {}}).encode()
+    with closing(StepLog()) as log:
+        async with HookServer(handle, log).serving(tmp_path / "socket"):
+            done = await asyncio.to_thread(
+                subprocess.run, [NODE, script], input=given, capture_output=True, env={}
+            )
+    assert done.returncode == (1 if status is None else status), done.stderr
+    assert done.stdout == lines

@@ -33,6 +33,7 @@ def test_only_the_runners_word_makes_a_success(result):
         (RUNNING, 0, "step", "in the middle"),
         (RUNNING + "this is deprecated\n", 7, "step", "in the middle"),
         (LISTENING, 0, "cancelled", "without a job"),
+        (LISTENING + "The runner was removed.\n", 1, "cancelled", "was removed"),
         (LISTENING, 7, "runner", "version 2.1.0"),
         (LISTENING + "Runner version v2.1.0 is deprecated\n", 1, "runner", "too old"),
         ("sh: Runner.Listener: not found\n", 127, "runner", "glibc"),
