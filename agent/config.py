@@ -77,6 +77,15 @@ def _release(version: str) -> str:
     return version.removeprefix("v")
 
 
+def _github(url: str) -> str:
+    url = url.rstrip("/").removesuffix(".git")
+    form = r"(https://[\w.-]+|http://(127\.0\.0\.1|localhost))(:[0-9]{1,5})?(/[\w.-]+){1,2}"
+    if not re.fullmatch(form, url, re.ASCII):
+        raise ValueError("it must be https://HOST/ORG, or end in OWNER/REPO or enterprises/NAME")
+    _ = urlsplit(url).port  # which raises for one that is too large
+    return url
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -198,6 +207,26 @@ class Gitea(Section):
         return self
 
 
+class GitHub(Section):
+    url: Annotated[str, AfterValidator(_github)] | None = None
+    app_id: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    key_file: Location | None = None
+    token_file: Location | None = None
+    ca_file: Location | None = None
+    runner_group: str = "default"
+    idle_seconds: PositiveFloat = 300
+
+    @model_validator(mode="after")
+    def _has_a_credential(self) -> Self:
+        if bool(self.app_id) != bool(self.key_file):
+            raise ValueError("an App needs both app_id and key_file")
+        if bool(self.url) != bool(self.key_file or self.token_file):
+            raise ValueError("it needs url, with either app_id and key_file, or token_file")
+        if self.key_file and "/enterprises/" in str(self.url).lower():
+            raise ValueError("GitHub lets no App manage an enterprise's runners. Use token_file")
+        return self
+
+
 class Profile(Section):
     devices: Annotated[list[str], BeforeValidator(_listed)] = []
     image: str | None = None
@@ -206,6 +235,7 @@ class Profile(Section):
     halt: Annotated[list[HaltWhen], BeforeValidator(_listed)] = []
     priority: int = Field(default=0, ge=-100, le=100)
     reruns: int = Field(default=0, ge=0, le=10)
+    github_labels: list[str] = ["self-hosted", "Linux", "X64"]
     grants: Grants = Grants()
     allow: list[Annotated[str, AfterValidator(_allowed)]] = []
 
@@ -233,6 +263,7 @@ class Settings(BaseSettings, env_prefix="FLEET_", env_nested_delimiter="__"):
     storage: Storage = Storage()
     metrics: Metrics = Metrics()
     hub: Hub = Hub()
+    github: GitHub = GitHub()
     gitea: Gitea = Gitea()
     profiles: dict[str, Profile] = {}
 

@@ -31,12 +31,13 @@ def doctor(timeout: int, as_json: bool) -> None:
     Example:
       sudo agent doctor
     """
+    from agent.cli.doctor_forges import forge_checks
     from agent.config import load_settings
-    from agent.host.doctor.examine import examine
+    from agent.host.doctor.examine import CHECKS, examine
     from agent.systemd.credentials import with_credentials
 
-    findings = []
-    for check, finding in examine(with_credentials(load_settings(config_file())), timeout):
+    findings, settings = [], with_credentials(load_settings(config_file()))
+    for check, finding in examine(settings, timeout, CHECKS | forge_checks(settings)):
         findings.append({"check": check, **finding._asdict()})
         if not as_json:
             level = text.styled(f"{finding.level:8}", fg=_COLOURS[finding.level])

@@ -65,6 +65,18 @@ groups:
         annotations:
           summary: "The {{ $labels.disk }} disk of {{ $labels.instance }} has {{ $value | humanizePercentage }} left."
 
+      - alert: FleetGitHubRunnerOld
+        expr: min by (host) (fleet_github_runner_left_seconds) < 10 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "GitHub's 30-day limit for the runner on {{ $labels.host }} is near or past."
+
+      - alert: FleetGitHubMiscounts
+        expr: sum by (profile) (increase(fleet_github_mismatches_total[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "GitHub assigned a job to {{ $labels.profile }} and did not count it."
+
       # A job whose host has vanished is counted by the hub, and all others by their hosts.
       - record: fleet:infrastructure_failures:increase30m
         expr: |

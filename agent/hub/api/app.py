@@ -7,13 +7,13 @@ from functools import partial
 from aiohttp import web
 from sqlalchemy import literal, select
 
-from agent.hub.api import clients, daemons, debugging, metrics, operators, storage
+from agent.hub.api import clients, daemons, debugging, metrics, operators, runners, storage
 from agent.hub.api.routing import MAX_BODY_BYTES, Call, Route, as_response
 from agent.hub.hub import Hub
 from agent.protocol.callers import Role, local_caller, require
 from agent.serving import errors_as_json
 
-_MODULES = clients, debugging, operators, daemons, storage, metrics
+_MODULES = clients, debugging, operators, daemons, runners, storage, metrics
 ROUTES = [route for module in _MODULES for route in module.routes]
 
 
