@@ -9,7 +9,7 @@ from typing import NamedTuple
 from agent.containers.engine import Engine, EngineError, Json, frames, uninterrupted
 from agent.containers.sandbox import Consumer, Grace
 
-_WORD = re.compile(r'(?:\\[\\"]|"(?:\\[\\"]|[^"])*+"?|[^ \t])++')
+_WORD = re.compile(r'(?:\\[\\"]|"(?:\\[\\"]|[^"])*"?|[^ \t])+')
 _QUOTE = re.compile(r'(?<!\\)(\\*+)"')
 
 

@@ -24,7 +24,7 @@ from agent.workflow.expressions.tree import Constant
 from agent.workflow.expressions.values import describe, fold, is_scalar, to_number
 
 # What follows `${{`, up to the first `}}` outside quotes.
-_UNTIL_CLOSED = re.compile(r"((?:[^'}]++|'[^']*+'|\}(?!\}))*+)\}\}")
+_UNTIL_CLOSED = re.compile(r"((?>(?:[^'}]++|'[^']*+'|\}(?!\}))*))\}\}")
 _NOTHING = Scope({})
 
 

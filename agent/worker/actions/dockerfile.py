@@ -20,7 +20,7 @@ _HARMLESS = {"RUN", "CMD", "ENTRYPOINT", "EXPOSE", "SHELL", "USER", "VOLUME", "W
 # These change nothing for an action, and a LABEL could replace those that have its image removed.
 _DROPPED = {"LABEL", "MAINTAINER", "HEALTHCHECK", "STOPSIGNAL", "ONBUILD"}
 _NAME = re.compile(r"[\w.-]+", re.ASCII)
-_WORD = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*+"?|'[^']*+'?|\S)++""")
+_WORD = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"?|'[^']*+'?|\S)+""")
 _FLAG = re.compile(r"""--[a-z]+(=[^"'\\]*)?""")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::-([^}$]*))?\})")
 _HERE_DOCUMENT = re.compile(r"(^|\s)[0-9]*<<[^<\s]")

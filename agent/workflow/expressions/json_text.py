@@ -16,8 +16,8 @@ from agent.workflow.expressions.values import Value, is_scalar, members, to_numb
 # GitHub's reader takes more than JSON, and workflows rely on it: a matrix is often a Python list,
 # printed. Quotes and comments also match unclosed, so that no text is scanned twice.
 _LOOSE = r"""(?xs)
-      (?P<standard> "(?:[^"\\]|\\.)*+"? )
-    | '(?P<single_quoted> (?:[^'\\]|\\.)*+ )'?
+      (?P<standard> "(?>(?:[^"\\]++|\\.)*)"? )
+    | '(?P<single_quoted> (?>(?:[^'\\]++|\\.)*) )'?
     | (?P<word> [\w$]++ ) (?P<colon> \s*+: )?
     | /\*.*?(?:\*/|\Z) | //[^\n]* | ,(?=\s*+[\]}])
 """

@@ -11,7 +11,7 @@ _IN_WORD = r"[^\s()\[\],.!<>=&|]"
 _TOKEN = re.compile(
     rf"""\s*+(?:
         (?P<symbol> [!<>=]= | && | \|\| | [()\[\],.*!<>] )
-      | (?P<string> '(?:[^']|'')*+' )
+      | (?P<string> '(?>(?:[^']++|'')*)' )
       | (?P<number> [-+0-9](?:{_IN_WORD}|\.)* )
       | (?P<name> [A-Za-z_][A-Za-z0-9_-]*+(?!{_IN_WORD}) )
       | (?P<stray> \S{_IN_WORD}* )
