@@ -359,6 +359,8 @@ class Plan:
     ) -> None:
         if state is JobState.CANCELLED:
             reason, cause = reason or node.cancel_reason, cause or Cause.CANCELLED
+        if state is JobState.FAILED and node.continue_on_error:
+            reason = f"allowed by 'continue-on-error': {reason or 'it failed'}"
         self._finished += 1
         node.state, node.reason, node.cause = state, reason, cause
         node.waits_for, node.holds_group, node.finish_order = None, False, self._finished

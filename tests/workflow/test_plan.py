@@ -101,6 +101,7 @@ def test_continue_on_error_counts_as_success():
     assert run.contexts("b")["needs"]["a"]["result"] == "success"
     run.succeed("b")
     assert (run["a"].state, run[0].state) == ("failed", "succeeded")
+    assert run["a"].reason.startswith("allowed by 'continue-on-error': ")
 
 
 def test_the_first_result_stands():
