@@ -13,8 +13,9 @@ includes the time spent idle, is only a backstop.
 One config, one start. A worker repeats the POST only if it got no answer, so the hub then removes
 the runner that it registered before, and registers another. A 5xx is retried; a 4xx fails the job.
 
-A 403 to the report that names a job says that the job may not use the profile. Where the profile
-has grants, the worker awaits that answer before any step runs, and itself refuses a fork.
+A 403 to the report that names a job says that the job may not use the profile. The worker awaits
+that answer before any step runs. Where the profile has grants it waits however long the hub is
+away, and itself refuses a fork.
 
 To retire an idle runner, the hub removes it on the server, and only then sends a `Cancel`. A
 `Cancel` that finds the runner busy shuts it down, which GitHub shows as a failed job.

@@ -15,7 +15,7 @@ PARTING_SECONDS = 2
 
 
 class Reports:
-    """A job does not wait for these, so it goes on while the hub is away."""
+    """Sent in the background, so that a job goes on while the hub is away."""
 
     def __init__(self, site: Site) -> None:
         self._call = partial(site.hub.call, path=f"/attempts/{site.assignment.ticket}/runner")
@@ -47,10 +47,10 @@ class Reports:
             if not self._changed.is_set():
                 self._answered.set()
 
-    async def refusal(self) -> str | None:
-        """Waits for the hub's answer to all that has been said."""
-        await self._answered.wait()
-        return str(self._refusal) if self._refusal else None
+    async def refusal(self, seconds: float | None) -> str | None:
+        """Waits that long for the hub's answer to all that has been said."""
+        is_answered = await wait(self._answered, seconds)
+        return str(self._refusal) if is_answered and self._refusal else None
 
     async def flush(self) -> None:
         await wait(self._answered, PARTING_SECONDS)

@@ -33,6 +33,8 @@ from agent.worker.work import Findings
 
 # The runner gives a step 10 s to stop, and then uploads its logs and its result.
 SHUT_DOWN_SECONDS = 45
+# A job without grants starts after this long if the hub is away, and the hub can cancel it later.
+ADMISSION_SECONDS = 30
 
 
 class RunnerWork:
@@ -127,11 +129,9 @@ class RunnerWork:
         resources = self._site.assignment.resources
         self._reports.update(job=job.model_copy(update={"name": self._listener.job or ""}))
         self._site.log.note(f"Took a job of {job.repository}: {job.workflow}, run {job.run_id}")
-        if not resources.grants:
-            return None
-        if job.from_fork:
+        if resources.grants and job.from_fork:
             return f"The profile {resources.profile} has grants, so it runs no job of a fork."
-        return await self._reports.refusal()
+        return await self._reports.refusal(None if resources.grants else ADMISSION_SECONDS)
 
     async def _shut_down(self, running: asyncio.Task[int]) -> None:
         """Gives the runner time to tell GitHub, where the job would otherwise hang for minutes."""
