@@ -4,13 +4,13 @@ from collections.abc import Collection, Sequence
 from http import HTTPStatus
 
 import structlog
-from sqlalchemy import select, update
+from sqlalchemy import bindparam, select, update
 
 from agent.hub import hosts, logs, sessions, signals
 from agent.hub.matching import Fit, Wants, fit
 from agent.hub.planning import Planner
 from agent.hub.plans import lock_run
-from agent.hub.rows import Attempt, RunOptions, Target, current_attempt, find_job
+from agent.hub.rows import Attempt, RunOptions, Target, current_attempt, find_job, update_job
 from agent.hub.store import schema
 from agent.hub.store.database import Record, Transaction
 from agent.hub.store.schema import jobs, runs
@@ -26,11 +26,15 @@ MAX_FALSE_STARTS = 5  # attempts that ended before any step began
 # These would most likely happen again on the same host.
 _HOST_BOUND = (Cause.IMAGE_PULL, Cause.DISK)
 _SUPERSEDED = Cancel(count=2, reason="the hub no longer counts on this attempt")
+_ON_HOST = (
+    select(jobs)
+    .where(jobs.c.host == bindparam("host"), jobs.c.state.in_(ON_HOST))
+    .order_by(jobs.c.rank, jobs.c.run, jobs.c.number)
+)
 
 
 def on_host(tx: Transaction, host: str) -> Sequence[Record]:
-    query = select(jobs).where(jobs.c.host == host, jobs.c.state.in_(ON_HOST))
-    return tx.execute(query.order_by(jobs.c.rank, jobs.c.run, jobs.c.number)).all()
+    return tx.execute(_ON_HOST, {"host": host}).all()
 
 
 def orders(tx: Transaction, planner: Planner, vault: Vault, host: str, poll: Poll) -> Orders:
@@ -60,7 +64,7 @@ def _acknowledged(tx: Transaction, host: str) -> Collection[str]:
 
 def begin(tx: Transaction, attempt: Attempt) -> None:
     job = current_attempt(tx, attempt)
-    tx.execute(update(jobs).where(jobs.c.id == job.id).values(begun=True))
+    update_job(tx, job.id, begun=True)
 
 
 def finish(tx: Transaction, planner: Planner, attempt: Attempt, report: Finish) -> None:

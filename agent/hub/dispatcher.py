@@ -13,7 +13,7 @@ import structlog
 from sqlalchemy import Executable, bindparam, delete, func, insert, select, tuple_, update
 
 from agent.hub import signals
-from agent.hub.hosts import closed_because
+from agent.hub.hosts import NEW_VERSION, closed_because
 from agent.hub.matching import Profiles, Wants
 from agent.hub.placing import Host, Placement, Room, Tenant, Waiting, place
 from agent.hub.planning import Planner
@@ -65,9 +65,6 @@ _CLAIM = (
         begun=False,
         log_start=jobs.c.log_size,
     )
-)
-_NEW_VERSION = (
-    update(hosts).where(hosts.c.name == bindparam("host")).values(version=hosts.c.version + 1)
 )
 _WAITS = select(waits)
 
@@ -159,7 +156,7 @@ def _assign(tx: Transaction, assigned: Sequence[tuple[Waiting, str, Resources]])
         tx.signal(signals.of_host(host), signals.of_run(job.order[1]))
         log.info("job_assigned", job=job.job, host=host)
     tx.execute(_CLAIM, claims)
-    tx.execute(_NEW_VERSION, [{"host": host} for host in sorted({h for _, h, _ in assigned})])
+    tx.execute(NEW_VERSION, [{"host": host} for host in sorted({h for _, h, _ in assigned})])
 
 
 def _record_waits(tx: Transaction, reasons: dict[str, str]) -> None:

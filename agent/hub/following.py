@@ -1,5 +1,6 @@
 """Streams a run or a job to a client: its jobs' states and logs, then its result."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator, Mapping
 
@@ -12,6 +13,8 @@ from agent.protocol.waiting import wait
 
 KEEP_ALIVE_SECONDS = 15
 TURN_BYTES = 8 << 20  # so that one job's flood does not hold up the others' logs
+# Each look reads all of a run's jobs, so a large run is looked at less often.
+PAUSE_SECONDS_PER_JOB = 0.0005
 
 
 async def stream(
@@ -41,6 +44,7 @@ async def stream(
                 return
             if not await wait(changed, KEEP_ALIVE_SECONDS):
                 yield encode(Kind.KEEP_ALIVE)
+            await asyncio.sleep(PAUSE_SECONDS_PER_JOB * (len(jobs) - 1))
 
 
 def _json(kind: Kind, value: views.Json) -> bytes:

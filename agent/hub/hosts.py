@@ -3,7 +3,7 @@
 import time
 from http import HTTPStatus
 
-from sqlalchemy import delete, insert, select, update
+from sqlalchemy import bindparam, delete, insert, select, update
 
 from agent.hub import signals
 from agent.hub.rows import Attempt
@@ -14,6 +14,12 @@ from agent.protocol.errors import UsageError
 from agent.protocol.http import RefusedError
 from agent.protocol.messages import HostStatus, Phase, Progress, Registration
 from agent.protocol.states import ON_HOST, JobState
+
+_THE_HOST = hosts.c.name == bindparam("host")
+_LAST_STATUS = select(hosts.c.sequence, hosts.c.status).where(_THE_HOST)
+_LAST_POLL = select(hosts.c.seen_at).where(_THE_HOST)
+_UPDATE_IF_ONLINE = update(hosts).where(_THE_HOST, hosts.c.online)
+NEW_VERSION = update(hosts).where(_THE_HOST).values(version=hosts.c.version + 1)
 
 
 def find_host(tx: Transaction, name: str) -> Record:
@@ -35,9 +41,7 @@ def closed_because(host: Record) -> str | None:
 
 
 def room_changed(tx: Transaction, name: str, **values: object) -> None:
-    tx.execute(
-        update(hosts).where(hosts.c.name == name).values(version=hosts.c.version + 1, **values)
-    )
+    tx.execute(NEW_VERSION, values | {"host": name})
     tx.signal(signals.QUEUE)
 
 
@@ -68,8 +72,7 @@ def report(tx: Transaction, name: str, status: HostStatus) -> None:
 
 def store_status(tx: Transaction, name: str, status: HostStatus) -> None:
     """The caller has locked the host."""
-    query = select(hosts.c.sequence, hosts.c.status).where(hosts.c.name == name)
-    before = tx.execute(query).first() or find_host(tx, name)
+    before = tx.execute(_LAST_STATUS, {"host": name}).first() or find_host(tx, name)
     if status.sequence <= before.sequence:
         return
     earlier = HostStatus.model_validate(before.status).attempts
@@ -97,14 +100,13 @@ def _show_progress(tx: Transaction, attempt: Attempt, progress: Progress) -> Non
 
 def arrived(tx: Transaction, name: str, at: float) -> None:
     """A poll has come in."""
-    seen = update(hosts).where(hosts.c.name == name, hosts.c.online).values(seen_at=at)
-    if not tx.execute(seen).rowcount:
+    if not tx.execute(_UPDATE_IF_ONLINE, {"host": name, "seen_at": at}).rowcount:
         find_host(tx, name)
         room_changed(tx, name, online=True, seen_at=at)
 
 
 def is_last_poll(tx: Transaction, name: str, arrived_at: float) -> bool:
-    return tx.execute(select(hosts.c.seen_at).where(hosts.c.name == name)).scalar() == arrived_at
+    return tx.execute(_LAST_POLL, {"host": name}).scalar() == arrived_at
 
 
 def go_offline(tx: Transaction, name: str, last_poll: float) -> None:

@@ -4,13 +4,13 @@ import secrets
 from collections.abc import AsyncIterator, Sequence
 from http import HTTPStatus
 
-from sqlalchemy import insert, select, update
+from sqlalchemy import insert, select
 
 from agent.hub import signals
 from agent.hub.blobs import Blobs
-from agent.hub.rows import Attempt, current_attempt
+from agent.hub.rows import Attempt, current_attempt, update_job
 from agent.hub.store.database import Database, Record, Transaction
-from agent.hub.store.schema import jobs, log_chunks
+from agent.hub.store.schema import log_chunks
 from agent.protocol import frames
 from agent.protocol.errors import UsageError
 from agent.protocol.http import RefusedError
@@ -18,6 +18,8 @@ from agent.protocol.http import RefusedError
 # A small chunk is a row. A large one would bloat the database, and is a blob that a row points to.
 INLINE_BYTES = 32 << 10
 CHUNKS_PER_READ = 256
+
+_INSERT_CHUNK = insert(log_chunks)
 
 
 async def append(db: Database, blobs: Blobs, attempt: Attempt, offset: int, data: bytes) -> int:
@@ -54,8 +56,8 @@ def add_note(tx: Transaction, job: Record, text: str) -> None:
 def _add_chunk(tx: Transaction, job: Record, data: bytes, blob: str | None) -> None:
     stop = job.log_size + len(data)
     chunk = {"job": job.id, "stop": stop, "size": len(data), "blob": blob}
-    tx.execute(insert(log_chunks), chunk | {"data": None if blob else data})
-    tx.execute(update(jobs).where(jobs.c.id == job.id).values(log_size=stop))
+    tx.execute(_INSERT_CHUNK, chunk | {"data": None if blob else data})
+    update_job(tx, job.id, log_size=stop)
     tx.signal(signals.of_run(job.run))
 
 

@@ -18,7 +18,7 @@ from sqlalchemy import bindparam, insert, select, update
 from agent.hub import signals
 from agent.hub.hosts import room_changed
 from agent.hub.matching import Profiles, Wants, profiles_in
-from agent.hub.rows import RunOptions, Target
+from agent.hub.rows import RunOptions, Target, update_job
 from agent.hub.store.database import Record, Transaction
 from agent.hub.store.schema import jobs, runs
 from agent.protocol.states import ON_HOST, JobState
@@ -50,7 +50,6 @@ _NODES = (
 )
 _LOCKED_NODES = _NODES.with_for_update()
 _INSERT_JOB = insert(jobs)
-_UPDATE_JOB = update(jobs).where(jobs.c.id == bindparam("job"))
 
 
 class Stored(NamedTuple):
@@ -181,7 +180,7 @@ def _store_nodes(tx: Transaction, run: Run, profiles: Profiles) -> None:
         if before is None:
             new.append(_UNSET | values | {"id": id, "run": run.id, "number": node.number})
         else:
-            tx.execute(_UPDATE_JOB, values | {"job": id})
+            update_job(tx, id, **values)
         if node.state is JobState.QUEUED or before is JobState.QUEUED:
             tx.signal(signals.QUEUE)
         if host and before in ON_HOST:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from http import HTTPStatus
 from typing import NamedTuple, Self
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, bindparam, select, update
 
 from agent.hub.store.database import Record, Transaction
 from agent.hub.store.schema import jobs
@@ -13,6 +13,10 @@ from agent.protocol.http import RefusedError
 from agent.protocol.messages import HaltWhen, Message, RunnerJob
 from agent.protocol.origins import Origin
 from agent.protocol.states import ON_HOST
+
+_JOB = select(jobs).where(jobs.c.id == bindparam("job"))
+_LOCKED_JOB = _JOB.with_for_update()
+_UPDATE_JOB = update(jobs).where(jobs.c.id == bindparam("job"))
 
 
 class RunOptions(Message):
@@ -27,6 +31,7 @@ class RunOptions(Message):
     reruns: int = 0
     origin: Origin | None = None  # of a run that a forge sent
     runner: RunnerJob | None = None
+    max_grace_seconds: float = 3600
 
 
 class Target(NamedTuple):
@@ -75,10 +80,13 @@ class Attempt(NamedTuple):
 
 
 def find_job(tx: Transaction, target: Target, *, lock: bool = False) -> Record:
-    query = select(jobs).where(jobs.c.id == target.id)
-    if (job := tx.execute(query.with_for_update() if lock else query).first()) is None:
+    if (job := tx.execute(_LOCKED_JOB if lock else _JOB, {"job": target.id}).first()) is None:
         raise target.missing()
     return job
+
+
+def update_job(tx: Transaction, id: str, **values: object) -> None:
+    tx.execute(_UPDATE_JOB, values | {"job": id})
 
 
 def current_attempt(tx: Transaction, attempt: Attempt, *, lock: bool = True) -> Record:

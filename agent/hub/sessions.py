@@ -5,7 +5,7 @@ from http import HTTPStatus
 from typing import Any
 
 import structlog
-from sqlalchemy import insert, select, update
+from sqlalchemy import bindparam, insert, select, update
 
 from agent.hub import signals
 from agent.hub.planning import check_owner
@@ -21,6 +21,8 @@ from agent.protocol.states import ON_HOST
 log = structlog.get_logger()
 
 ANSWER_SECONDS = 20
+
+_PENDING = select(sessions).where(sessions.c.pending_on == bindparam("host"))
 
 
 def request(
@@ -58,7 +60,7 @@ def _only_job(tx: Transaction, run: Target) -> Target:
 
 def take_pending(tx: Transaction, host: str) -> list[tuple[str, Session]]:
     """Each is ordered once, and its command line, which may hold anything, is not kept."""
-    rows = tx.execute(select(sessions).where(sessions.c.pending_on == host)).all()
+    rows = tx.execute(_PENDING, {"host": host}).all()
     if rows:
         taken = update(sessions).where(sessions.c.id.in_([row.id for row in rows]))
         tx.execute(taken.values(pending_on=None, request=None))

@@ -1,6 +1,7 @@
 """The routes that daemons and their workers use."""
 
 import asyncio
+import random
 import time
 from contextlib import suppress
 from http import HTTPStatus
@@ -43,7 +44,9 @@ async def report(call: Call) -> None:
 async def orders(call: Call) -> Orders:
     """Answers as soon as the host's jobs differ from those that it says it has."""
     hub, name, poll, arrived = call.hub, call.host, await call.body(Poll), time.time()
-    until = arrived + reaper.poll_seconds(hub.settings.hub.host_timeout_seconds)
+    # Hosts that came back together would otherwise poll together for ever, and hold up jobs.
+    held = reaper.poll_seconds(hub.settings.hub.host_timeout_seconds) * random.uniform(0.6, 1)
+    until = arrived + held
 
     def look(tx: Transaction) -> Orders:
         orders = attempts.orders(tx, hub.planner, hub.vault, name, poll)

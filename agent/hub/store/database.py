@@ -3,6 +3,8 @@
 On PostgreSQL each statement sees what was committed before it, and locks are taken in one order:
 "dispatch", a host's, a run's, jobs' rows by run and number, and hosts' rows by name. The few
 transactions that span runs can still deadlock, and are then run again.
+
+To build a statement costs as much as to run it, so those that every job needs are constants.
 """
 
 import asyncio
@@ -10,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from sqlalchemy import Connection, CursorResult, Executable, Row, func, select
+from sqlalchemy import Connection, CursorResult, Executable, Row, bindparam, func, select
 
 from agent.hub.signals import Signals
 
@@ -18,11 +20,14 @@ T = TypeVar("T")
 P = ParamSpec("P")
 Record = Row[*tuple[Any, ...]]
 
+_LOCK = select(func.pg_advisory_xact_lock(func.hashtext(bindparam("name"))))
+
 
 class Transaction:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.topics: set[str] = set()
+        self._locks: set[str] = set()
 
     def execute(
         self, statement: Executable, values: Mapping[str, Any] | Sequence[Mapping[str, Any]] = {}
@@ -35,8 +40,9 @@ class Transaction:
 
     def lock(self, name: str) -> None:
         """Until the commit. SQLite has one writer at a time, which is lock enough."""
-        if self.connection.dialect.name == "postgresql":
-            self.execute(select(func.pg_advisory_xact_lock(func.hashtext(name))))
+        if self.connection.dialect.name == "postgresql" and name not in self._locks:
+            self.execute(_LOCK, {"name": name})
+            self._locks.add(name)
 
 
 class Database(ABC):

@@ -9,10 +9,10 @@ from typing import Any
 import asyncpg
 import structlog
 import tenacity
-from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.util import greenlet_spawn
 
 from agent.hub import signals
 from agent.hub.store.database import Database, T, Transaction
@@ -75,10 +75,12 @@ class Postgres(Database):
     async def _transact(self, work: Callable[[Transaction], T], write: bool) -> T:
         committing = False
 
-        def transact(connection: Connection) -> tuple[T, set[str]]:
+        def transact() -> tuple[T, set[str]]:
+            """On one greenlet: the async engine would start one for each stage, and a task."""
             nonlocal committing
-            result = work(tx := Transaction(connection))
-            committing = True
+            with self._engine.sync_engine.begin() as connection:
+                result = work(tx := Transaction(connection))
+                committing = True
             return result, tx.topics
 
         def had_no_effect(error: BaseException) -> bool:
@@ -87,17 +89,13 @@ class Postgres(Database):
                 return False
             return error.connection_invalidated or _state(error) == _DEADLOCK
 
-        async def attempt() -> tuple[T, set[str]]:
-            async with self._engine.begin() as connection:
-                return await connection.run_sync(transact)
-
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(had_no_effect),
             stop=tenacity.stop_after_attempt(5),
             reraise=True,
         )
         try:
-            done: tuple[T, set[str]] = await retrying(attempt)
+            done: tuple[T, set[str]] = await retrying(greenlet_spawn, transact)
         except DBAPIError as error:
             if _state(error) == _NOT_ALLOWED:
                 raise UnreachableError(
