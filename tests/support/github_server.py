@@ -89,8 +89,7 @@ class GitHub:
         self.calls = []  # (operation, time)
         self.faults = defaultdict(list)  # by operation: the next answers. None loses a real one.
         self.must_acquire = False  # as on GHES
-        self.drops_labels = False  # as on GHES before 3.21
-        self.has_rights = self.is_installed = True
+        self.has_rights = True
         self.admin_seconds = 3600
         self._tokens = {"rest": {TOKEN}, "registration": set(), "admin": set(), "expired": set()}
         self._registering = {}  # the scope of each registration token
@@ -282,8 +281,7 @@ class GitHub:
 
     async def installation(self, request):
         self._as_app(request)
-        if not (self._scope(request) and self.is_installed):
-            raise _rest_error(web.HTTPNotFound, "Not Found")
+        self._scope(request)
         return _reply({"id": INSTALLATION})
 
     async def access_token(self, request):
@@ -325,7 +323,7 @@ class GitHub:
         self._require(body["runnerGroupId"] in GROUPS.values(), "a set in no group")
         self._require(body["RunnerSetting"] == {"disableUpdate": True}, "runners would update")
         self._require({label["type"] for label in body["labels"]} == {"System"}, "a label's type")
-        labels = [body["name"]] if self.drops_labels else [each["name"] for each in body["labels"]]
+        labels = [label["name"] for label in body["labels"]]
         return _reply(_described(self.add_set(body["name"], *labels, group=body["runnerGroupId"])))
 
     async def open_session(self, request):

@@ -167,7 +167,7 @@ class Scaler:
             reason = reason if runner.id is None else None
         else:
             runner.name = None
-        if reason and not (runner.taken or runner.retired):
+        if reason and not runner.retired and runner.taken == was.taken:
             self._retire(tx, runner, reason)
         else:
             self._ledger.put(tx, runner)

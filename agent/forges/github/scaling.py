@@ -151,6 +151,7 @@ class Decision:
 UNNEEDED = "GitHub no longer has a job for it"
 UNUSED = "no job came for it (github.idle_seconds)"
 ORPHANED = "its scale set is gone"
+MISSED = "its job ended on GitHub without having reached it"
 
 
 def decide(scale_set: Set, runners: Sequence[Seen], room: int, idle: float, now: float) -> Decision:
@@ -167,6 +168,7 @@ def decide(scale_set: Set, runners: Sequence[Seen], room: int, idle: float, now:
     lack = scale_set.assigned - len(live) - just_ended - elsewhere
 
     decision = Decision(retire=_to_retire(scale_set, spare, -lack, idle, now))
+    decision.retire += [(seen.runner, MISSED) for seen in runners if _has_missed(seen, idle, now)]
     if now >= scale_set.pause.until:
         queued = sum(seen.state is JobState.QUEUED for seen in live)
         count = max(0, min(lack, room + MAX_QUEUED - queued))
@@ -204,6 +206,13 @@ def _to_retire(
         if reason:
             chosen.append((runner, reason))
     return chosen
+
+
+def _has_missed(seen: Seen, idle: float, now: float) -> bool:
+    """GitHub will send it nothing more, and a runner never gives up by itself."""
+    runner = seen.runner
+    listens = seen.state is JobState.RUNNING and not (seen.stopped or runner.reported)
+    return listens and runner.result is not None and now - (runner.asked_at or now) >= idle
 
 
 def pause_after(pause: Pause, ended: Seen, now: float) -> Pause:

@@ -45,6 +45,11 @@ class Fleet:
             assert task.cancel(), task.exception()
             await asyncio.wait([task])
 
+    def lose_patience(self):
+        """From now on, every idle runner has waited too long."""
+        github = self.hub.settings.github.model_copy(update={"idle_seconds": 0})
+        self.hub.settings = self.hub.settings.model_copy(update={"github": github})
+
     async def orders(self, kind):
         poll = {"attempts": dict.fromkeys(self.machine.leases, 0)}
 

@@ -175,10 +175,11 @@ async def test_a_spare_runner_is_retired_on_the_server_first(github, new_fleet, 
 
 
 async def test_a_runner_that_turns_out_to_be_busy_is_left_alone(github, new_fleet):
-    fleet = await new_fleet(idle_seconds=0.3)
-    github.faults["remove_runner"] += [refusal(400, "JobStillRunningException") for _ in range(3)]
+    fleet = await new_fleet()
+    github.faults["remove_runner"] += [refusal(400, "JobStillRunningException") for _ in range(9)]
     github.submit(job(), "gpu-ci")
     name = await fleet.register(ticket := await fleet.lease())
+    fleet.lose_patience()
     await eventually(lambda: github.count("remove_runner"))
     github.take(name)
     await fleet.job(ticket, name="build")
@@ -187,15 +188,29 @@ async def test_a_runner_that_turns_out_to_be_busy_is_left_alone(github, new_flee
     await fleet.job(ticket, state="failed", cause="host_lost", attempt=1)
 
 
-async def test_a_count_that_is_too_high_neither_keeps_a_card_nor_keeps_jobs_out(github, new_fleet):
+async def test_a_runner_whose_job_never_reached_it_is_retired(github, new_fleet):
+    fleet = await new_fleet()
+    missed, ticket = await running(github, fleet)
+    github.complete(missed, "canceled")
+    await heard(github.sets["gpu-ci"])
+    fleet.lose_patience()
+    assert (await fleet.orders("cancel"))[ticket]["reason"] == scaling.MISSED
+
+
+async def test_a_count_that_is_too_high_keeps_no_card_and_no_job_out(
+    github, new_fleet, monkeypatch
+):
+    monkeypatch.setattr(scaling, "FIRST_PAUSE_SECONDS", 600)
     github.add_set("gpu-ci", "gpu-ci").miscount = 1
-    fleet = await new_fleet(idle_seconds=0.3)
+    fleet = await new_fleet()
     await fleet.register(ticket := await fleet.lease())
+    fleet.lose_patience()
     assert (await fleet.orders("cancel"))[ticket]["reason"] == scaling.UNUSED
     await fleet.finish(ticket, "cancelled", cause="cancelled")
     await offered(github, {"gpu-ci": 2})
     assert len(await fleet.jobs()) == 1
-    assert (await running(github, fleet))[0].name == "build"
+    github.submit(job(), "gpu-ci")
+    await fleet.lease()
 
 
 async def test_a_count_that_is_too_low_is_reported(github, new_fleet):
@@ -207,15 +222,12 @@ async def test_a_count_that_is_too_low_is_reported(github, new_fleet):
     assert metric("github_mismatches_total", profile="gpu-ci") == before + 1
 
 
-async def test_after_a_runner_that_fails_nothing_is_offered_for_a_while(
-    github, new_fleet, monkeypatch
-):
+async def test_a_runner_that_fails_is_replaced_after_a_pause(github, new_fleet, monkeypatch):
     monkeypatch.setattr(scaling, "FIRST_PAUSE_SECONDS", 0.5)
     fleet = await new_fleet()
     github.submit(job(), "gpu-ci")
     runner = github.runner(await fleet.register(ticket := await fleet.lease()))
     await fleet.finish(ticket, "failed", cause="runner")
-    await offered(github, {"gpu-ci": 0})
     assert github.take(await fleet.register(await fleet.lease())).name == "build"
     first, second = await fleet.jobs()
     assert second["queued_at"] >= first["finished_at"] + 0.5
@@ -272,12 +284,13 @@ async def test_a_config_is_never_handed_out_twice(github, new_fleet):
 
 
 async def test_a_lease_is_given_back_if_github_registers_no_runner(github, new_fleet):
-    fleet = await new_fleet(idle_seconds=0.2)
+    fleet = await new_fleet()
     github.submit(job(), "gpu-ci")
     ticket = await fleet.lease()
     for operation in ("register", "find_runner"):
         github.faults[operation] += [web.Response(status=503) for _ in range(9)]
     await fleet.register(ticket, status=503)
+    fleet.lose_patience()
     assert [*await fleet.orders("cancel")] == [ticket]
 
 

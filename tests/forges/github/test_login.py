@@ -4,12 +4,13 @@ import pytest
 from aiohttp import web
 from cryptography.hazmat.primitives.asymmetric import rsa
 from pydantic import ValidationError
+from yarl import URL
 
 from agent.config import GitHub, Settings
-from agent.forges.github.client import connect
+from agent.forges.github.client import connect, service_url
 from agent.forges.github.diagnosis import diagnose
 from agent.forges.github.login import Scope
-from agent.forges.github.transport import rate_limit
+from agent.forges.github.transport import GitHubError, rate_limit
 from agent.protocol.errors import AgentError
 from tests.support.github_server import SCOPES, TOKEN, app_key, pem
 
@@ -84,6 +85,24 @@ async def test_the_services_token_is_renewed_before_it_expires(github, tmp_path,
         for _ in range(2):
             assert await client.find_set(1, "a&name=b") is None
     assert github.count("admin_token") == logins
+
+
+async def test_the_stand_in_rejects_a_wrong_path_header_or_token(github, tmp_path):
+    async with connect(GitHub(**github.settings(tmp_path))) as client:
+        session = await client.open_session(github.add_set("s").id, "test")
+        access, queue = await client.access(), URL(session.opened.message_queue_url)
+        admin, own = f"Bearer {access.token}", f"Bearer {session.opened.message_queue_access_token}"
+        sets = service_url(access.url, "_apis/runtime/runnerscalesets")
+        for url, token, complaint in (
+            (sets.with_path("/_apis/runtime/runnerscalesets"), admin, "there is no GET"),
+            (sets.with_query(None), admin, "no api-version"),
+            (sets, own, "wrong token"),
+            (queue, admin, "wrong token"),
+            (queue, own, "Accept"),
+        ):
+            with pytest.raises(GitHubError):
+                await client.transport.send("GET", url, token)
+            assert complaint in github.complaints.pop()
 
 
 async def test_the_doctor_names_what_is_wrong_and_changes_nothing(github, tmp_path):

@@ -47,6 +47,11 @@ def test_a_job_whose_runner_died_gets_no_other_and_keeps_no_place():
     assert len(decided([dead], assigned=1, running=0, room=1).start) == 1  # this one is new
 
 
+def test_nothing_is_started_or_offered_while_runners_fail():
+    decision = decided([], assigned=1, room=3, pause=Pause(until=NOW + 1, broken=True))
+    assert (decision.start, decision.offer) == ([], (0, 0))
+
+
 def test_a_count_beyond_reason_fills_no_queue():
     assert len(decided([], assigned=10**9, room=3).start) == 3 + scaling.MAX_QUEUED
 
