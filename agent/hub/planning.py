@@ -6,9 +6,7 @@ from http import HTTPStatus
 from sqlalchemy import bindparam, select, update
 
 from agent.hub.matching import Profiles, refusal
-from agent.hub.plans import Plans, Run, Stored, lock_name
-from agent.hub.plans import lock_run as lock_run
-from agent.hub.plans import parsed as parsed
+from agent.hub.plans import Plans, Run, Stored, lock_name, lock_run
 from agent.hub.rows import RunOptions, Target, find_job
 from agent.hub.store.database import Record, Transaction
 from agent.hub.store.schema import jobs
@@ -92,6 +90,8 @@ class Planner:
             file=node.file,
             source="" if options.runner else run.sources[node.file],
             runner=options.runner,
+            origin=options.origin,
+            max_grace_seconds=options.max_grace_seconds,
             key=node.key,
             contexts=run.plan.contexts(job.number),
             secrets=run.plan.secrets(job.number, vault.open(sealed)),

@@ -8,7 +8,7 @@ import struct
 import time
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 HEADER = struct.Struct("!BId")
 MAX_BYTES = 4 << 20  # no stored frame is larger
@@ -22,6 +22,7 @@ class Kind(IntEnum):
     ERROR = 5
     GROUP = 6  # the title of a `::group::`
     HALT = 7  # the job has halted; why, and how to connect
+    STEP_MARK = 8  # for a forge, which shows each step apart: a `StepMark`
 
     # Never stored: the hub adds these when it streams the logs of a run.
     JOB = 100  # a job as JSON; the frames that follow are from its log
@@ -37,6 +38,21 @@ class Frame(NamedTuple):
     @property
     def size(self) -> int:
         return HEADER.size + len(self.data)
+
+
+class StepMark(NamedTuple):
+    """One of the job's own steps begins, or has ended. Pre and post stages lie outside them all."""
+
+    position: int
+    conclusion: str = ""  # as in the `steps` context, once it has ended
+
+    def encode(self) -> bytes:
+        return f"{self.position} {self.conclusion}".encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        position, conclusion = data.decode().split(" ")
+        return cls(int(position), conclusion)
 
 
 def encode(kind: Kind, data: bytes = b"") -> bytes:

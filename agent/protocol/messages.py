@@ -216,6 +216,7 @@ class Assignment(Message):
     secrets: dict[str, str] = Field(default={}, repr=False)
     resources: Resources
     timeout_minutes: float
+    max_grace_seconds: float = 3600  # after each of INT and TERM, whatever the host would give
     queued_seconds: float = 0
     log_start: int = 0  # the size of the job's log before this attempt
     snapshot: str | None = None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from agent.protocol import frames
-from agent.protocol.frames import Kind
+from agent.protocol.frames import Kind, StepMark
 from agent.worker.masking import Masker
 
 MAX_MESSAGE_BYTES = 64 << 10
@@ -48,6 +48,10 @@ class Spool:
         self.heard = True
         if self.size <= self._limit + RESERVE_BYTES:
             self._append(kind, self.masker.mask(text.encode(errors="replace"))[:MAX_MESSAGE_BYTES])
+
+    def mark(self, mark: StepMark) -> None:
+        """It holds nothing of the job's, and a secret as short as "1" must not garble it."""
+        self._append(Kind.STEP_MARK, mark.encode())
 
     def note(self, text: str) -> None:
         self.say(Kind.NOTE, text)

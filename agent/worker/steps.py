@@ -10,7 +10,7 @@ from functools import partial
 
 from agent.containers.cgroup import MemoryGauge
 from agent.protocol.errors import AgentError, JobError
-from agent.protocol.frames import Kind
+from agent.protocol.frames import Kind, StepMark
 from agent.protocol.states import Cause
 from agent.worker.actions.inputs import input_warnings
 from agent.worker.actions.loader import Actions
@@ -99,9 +99,14 @@ class StepRunner:
                 await self._pre_stages(handler.main.steps, inner)
 
     async def _main_stages(self, steps: Sequence[Step], block: Block) -> None:
-        for step in steps:
+        is_marked = self._site.assignment.origin and block is self._ledger.top
+        for position, step in enumerate(steps):
+            if is_marked:
+                self._site.log.mark(StepMark(position))
             body = self._script if isinstance(step, RunStep) else self._action
             result = await self._perform("", step, block, step.condition, block, body)
+            if is_marked:
+                self._site.log.mark(StepMark(position, str(result["conclusion"])))
             if not step.id.startswith("__"):
                 block.steps[step.id] = result
 
@@ -113,7 +118,7 @@ class StepRunner:
 
     async def _perform(
         self, prefix: str, step: Step, block: Block, condition: Template, judge: Block, body: Body
-    ) -> Value:
+    ) -> dict[str, Value]:
         """Run a step if `condition` holds for `judge`, which also bears its failure."""
         title, turn = prefix + _default_title(step), None
         try:

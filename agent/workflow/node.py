@@ -20,6 +20,8 @@ class RunContext:
     inputs: dict[str, Any] = field(default_factory=dict)
     jobs: list[str] = field(default_factory=list)  # only these and what they need; empty for all
     matrix: dict[str, list[str]] = field(default_factory=dict)  # only legs with these values
+    # The state and outputs of jobs that a forge has run apart, and that the workflow's job needs.
+    needs: dict[str, tuple[JobState, dict[str, str]]] = field(default_factory=dict)
 
 
 class Wait(StrEnum):

@@ -392,7 +392,11 @@ class Plan:
         return self._ordered[call.callee]
 
     def _needs(self, node: Node) -> dict[str, list[Node]]:
-        return {key: self._children[node.parent][key] for key in self._job(node).needs}
+        found = {key: self._children[node.parent][key] for key in self._job(node).needs}
+        for key, (state, outputs) in self.context.needs.items() if node.parent == 0 else ():
+            ended = Node(number=-1, parent=0, key=key, name=key, file=node.file, outputs=outputs)
+            found[key] = [replace(ended, state=JobState(state))]
+        return found
 
     def _workflow_contexts(self, call: Node) -> dict[str, Value]:
         return {"github": self.context.github, "vars": self.context.vars, "inputs": call.inputs}

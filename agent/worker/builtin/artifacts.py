@@ -115,6 +115,8 @@ async def download(step: Invocation) -> None:
     if inputs.repository.lower() not in ("", context["repository"].lower()):
         raise unsupported("repository", "A job can read only its own repository's artifacts.")
     is_own = inputs.run_id is None or str(inputs.run_id) == context["run_id"]
+    if step.site.assignment.origin and not is_own:
+        raise unsupported("run-id", "A job from a forge can read only its own run's artifacts.")
     run = step.site.assignment.run if is_own else str(inputs.run_id)
     chosen = _choose(step, inputs, await _listing(step, run))
     if inputs.skip_decompress and any(artifact.kind != "file" for artifact in chosen):

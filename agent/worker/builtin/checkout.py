@@ -120,7 +120,7 @@ class _Checkout:
         self._github = github(step)
         self._repository = inputs.repository or self._github["repository"]
         self._token = inputs.token or self._github["token"] or None
-        self._base_url = settings.actions.base_url.rstrip("/")
+        self._base_url = step.site.assignment.home(settings.actions.base_url)
         self._mirrors = Mirrors(settings.state_dir / "mirrors", self._base_url)
         self._folder = posixpath.normpath(posixpath.join(workspace, inputs.path))
         if not f"{self._folder}/".startswith(f"{workspace}/"):
