@@ -1,0 +1,1 @@
+"""Gitea and Forgejo: we are their runner, and our own executor runs each task."""
