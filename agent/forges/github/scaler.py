@@ -26,7 +26,8 @@ from agent.protocol.waiting import first_of, wait
 log = structlog.get_logger()
 
 LOOK_SECONDS = 2  # deadlines pass without a signal
-REST_SECONDS = 0.1  # a busy fleet signals all the time
+REST_SECONDS = 0.1
+MAX_ROOM = 100  # that is offered at once: counting it takes time, and the next poll offers more
 RETRY_SECONDS = 30  # of a removal that GitHub refused
 
 Removal = tuple[Runner, str | None]  # with the reason, unless the runner's job has ended
@@ -66,7 +67,7 @@ class Scaler:
         async with self._adjusted:
             # A set's new runner takes a device from the others, so they are then counted again.
             while True:
-                room = await self._forge.room(self.listening)
+                room = await self._forge.room(self.listening, MAX_ROOM)
                 if outcome := await self._db.write(self._adjust, room):
                     break
             self._latest = outcome
@@ -79,7 +80,8 @@ class Scaler:
                 changed.clear()
                 began = time.monotonic()
                 await self.adjust()
-                await asyncio.sleep(max(REST_SECONDS, time.monotonic() - began))
+                # A busy fleet signals all the time, and this must not take over the hub.
+                await asyncio.sleep(max(REST_SECONDS, 4 * (time.monotonic() - began)))
                 await wait(changed, LOOK_SECONDS)
 
     def _adjust(self, tx: Transaction, room: Mapping[str, int]) -> _Outcome | None:
