@@ -40,6 +40,8 @@ def render(view: Json) -> str:
     names = {job["id"]: job["name"] for job in view["jobs"]}
     parts = [_hosts(view["hosts"])] if "hosts" in view else _host(view, names)
     jobs = jobs_table(view["jobs"], hosts="hosts" in view) if view["jobs"] else "No jobs."
+    if more := [f"{n:,} more {state}" for state, n in view.get("not_shown", {}).items() if n]:
+        jobs += f"\nNot shown: {' and '.join(more)}."
     return "\n\n".join([*parts, jobs])
 
 
