@@ -69,7 +69,8 @@ class Sandbox:
             key, _, self.env[key] = variable.partition("=")
         try:
             self.container = await engine.start(name, config)
-            setsid = await asyncio.wait_for(self._reply("ready"), START_SECONDS)
+            async with asyncio.timeout(START_SECONDS):  # 3.11's `wait_for` can swallow a cancel
+                setsid = await self._reply("ready")
         except (EngineError, TimeoutError) as error:
             cause = str(error) or "its `sh` did not answer."
             if '"sh"' in cause:  # the engine has no code for a missing program
