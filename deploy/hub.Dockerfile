@@ -7,6 +7,8 @@ RUN command -v git || { apt-get update && apt-get install --yes --no-install-rec
 
 COPY pyproject.toml constraints.txt README.md /source/
 COPY agent /source/agent
+COPY systemd /source/systemd
+COPY deploy/job.Dockerfile /source/deploy/
 RUN python3 -m venv /opt/fleet-agent \
     && /opt/fleet-agent/bin/pip install --no-cache-dir --constraint /source/constraints.txt /source \
     && useradd --uid 8443 --user-group --no-create-home fleet-hub \

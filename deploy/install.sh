@@ -97,8 +97,9 @@ need() {
 
 # Not from PATH, where one in a home folder may come first, which the hub's sandbox would hide.
 find_python() {
-    local usual=(/usr/bin/python3 /usr/{,local/}bin/python3.{14,13,12,11})
-    for python in "${PYTHON:-${usual[@]}}"; do
+    local candidates=(/usr/bin/python3 /usr/{,local/}bin/python3.{14,13,12,11})
+    [[ ! -v PYTHON ]] || candidates=("$PYTHON")
+    for python in "${candidates[@]}"; do
         "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && return
     done
     return 1
@@ -111,44 +112,42 @@ need_python() {
     "$python" -c 'import ensurepip' 2>/dev/null || apt_install "$(basename "$python")-venv"
 }
 
-# Sets $package for pip, and $checkout for the files that are not in the package.
+# Leaves $source a wheel or a folder.
 fetch_source() {
-    package=$source checkout=$source
     if [[ $source == *://* || $source == *@*:* ]]; then
         local url=${source#git+} ref=HEAD
         [[ $url != *'#'* ]] || ref=${url##*#} url=${url%#*}
-        package=$scratch/source checkout=$scratch/source
-        git init --quiet "$checkout"
-        git -C "$checkout" fetch --quiet --depth 1 -- "$url" "$ref" ||
+        source=$scratch/source
+        git init --quiet "$source"
+        git -C "$source" fetch --quiet --depth 1 -- "$url" "$ref" ||
             die "cannot fetch '$ref' from the repository that --from names."
-        git -C "$checkout" checkout --quiet FETCH_HEAD
-    elif [[ ! -e $source ]]; then
-        die "--from: there is no $source."
-    elif [[ $source == *.whl ]]; then
-        checkout=$own_checkout
+        git -C "$source" checkout --quiet FETCH_HEAD
     fi
-    package=$(realpath "$package")
-    [[ -f $checkout/systemd/$service.service ]] ||
-        die "$checkout is not a checkout of Fleet Agent. Name one, or a git URL, with --from." \
-            "For a wheel, run the install.sh of a checkout."
+    [[ -f $source && $source == *.whl || -f $source/systemd/$service.service ]] ||
+        die "$source is no wheel or checkout of Fleet Agent. Name one, or a git URL, with --from."
+    source=$(realpath "$source")
 }
+
+source_content() (
+    [[ -d $source ]] || exec cat "$source"
+    cd "$source"
+    find agent systemd deploy/job.Dockerfile pyproject.toml constraints.txt \
+        -type f -not -name '*.pyc' -print0 | LC_ALL=C sort -z | xargs -0 sha256sum
+)
 
 # A release is named by its content and never changes: workers go on importing from theirs.
 install_release() {
+    local pins=()
     release=$prefix/releases/$({
         "$python" -c 'import sys; print(sys.version_info[:2])'
-        if [[ -f $package ]]; then
-            cat "$package"
-        else
-            cd "$package"
-            find agent pyproject.toml -type f -not -name '*.pyc' -print0 | LC_ALL=C sort -z |
-                xargs -0 sha256sum constraints.txt
-        fi
+        source_content
     } | digest)
+    shared=$release/share/fleet-agent
     [[ ! -e $release/complete ]] || return 0
     say "Installing in $release"
+    [[ ! -d $source ]] || pins=(--constraint "$source/constraints.txt")
     "$python" -m venv --clear "$release"
-    "$release/bin/pip" install --quiet --constraint "$checkout/constraints.txt" "$package" ||
+    "$release/bin/pip" install --quiet "${pins[@]}" "$source" ||
         die "pip failed. Nothing that runs has been changed."
     sync --file-system "$release"
     touch "$release/complete"
@@ -208,8 +207,7 @@ build_job_image() {
     systemctl start docker.service 2>/dev/null || true # the engine may be another unit's
     if ((${#build_options[@]})) || ! docker image inspect "$job_image" &>/dev/null; then
         say "Building the job image, $job_image"
-        docker build --quiet --tag "$job_image" "${build_options[@]}" - \
-            <"$checkout/deploy/job.Dockerfile" ||
+        docker build --quiet --tag "$job_image" "${build_options[@]}" - <"$shared/job.Dockerfile" ||
             die "cannot build the job image. Try --job-base, or --no-job-image."
     fi
     [[ $default == "$job_image" ]] || setting containers default_image "$job_image"
@@ -225,13 +223,12 @@ activate() {
     local unit=$units/$service.service stamp=$prefix/$service.started wanted before
     wanted=$({
         echo "$release"
-        cat "$checkout/systemd/$service.service"
         find "/etc/$service" -type f -exec sha256sum {} + | sort
     } | digest)
     before=$(readlink "$prefix/current") || true
     [[ ! -e $unit ]] || cp "$unit" "$scratch/unit"
     point_at "$release"
-    install -m644 "$checkout/systemd/$service.service" "$unit"
+    install -m644 "$shared/$service.service" "$unit"
     systemctl enable --quiet "$service" # which also has systemd read the unit
     if systemctl is-active --quiet "$service" && [[ $(cat "$stamp" 2>&1) == "$wanted" ]]; then
         say "$service is up to date"

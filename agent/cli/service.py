@@ -1,6 +1,7 @@
 """Wires a daemon and a hub together in one process, and runs them until they are told to stop."""
 
 import asyncio
+import gc
 import os
 import resource
 import socket
@@ -100,6 +101,7 @@ def run_hub(load: Loader) -> None:
             )
 
     service_log.to_standard_error()
+    gc.set_threshold(20_000, 10, 100)  # a large fleet's open polls make each collection slow
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each host takes two
     with sole_owner(settings.state_dir):
@@ -126,7 +128,7 @@ def run_standalone(settings: Settings, lifeline: socket.socket, archive: Path | 
     async def serve(spawner: Spawner) -> None:
         socket_path = settings.state_dir / places.SOCKET
         async with (
-            open_daemon(settings, spawner) as daemon,
+            open_daemon(settings, spawner, standalone=True) as daemon,
             _hub(settings, daemon, socket_path) as hub,
         ):
             await until_stopped(hub.run(), daemon.run(), until_idle(hub, daemon))

@@ -68,14 +68,9 @@ def test_the_hubs_image_serves_a_user_under_compose(engine, deploy, compose, tmp
     shutil.copytree(WHEELHOUSE, tmp_path / "base/wheelhouse")
     (tmp_path / "base/Dockerfile").write_text(f"FROM {DEBIAN}\nCOPY . /\nENV {settings}\n")
     base, image = "fleet-test/hub-base", "localhost/fleet-hub"
-    engine.images.build(path=str(tmp_path / "base"), tag=base, rm=True)
-    engine.images.build(
-        path=str(deploy.parent),
-        dockerfile="deploy/hub.Dockerfile",
-        buildargs={"BASE": base},
-        tag=image,
-        rm=True,
-    )
+    run("docker", "build", "--tag", base, tmp_path / "base")
+    recipe = ("--file", deploy / "hub.Dockerfile", "--build-arg", f"BASE={base}")
+    run("docker", "build", "--tag", image, *recipe, deploy.parent)
     (deploy / "site/database").write_text("")
     port = free_port()
     override = f"services: {{hub: {{ports: !override ['127.0.0.1:{port}:8443']}}}}"
