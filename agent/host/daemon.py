@@ -191,7 +191,8 @@ class Daemon:
     async def _check_up(self) -> None:
         """Jobs that would only fail here are better off in the queue."""
         try:
-            await asyncio.wait_for(self._engine.call(self._engine.api.ping), PING_SECONDS)
+            async with asyncio.timeout(PING_SECONDS):  # 3.11's `wait_for` can swallow a cancel
+                await self._engine.call(self._engine.api.ping)
             refusing = await self._disk.refusal()
         except (EngineError, TimeoutError):
             refusing = "its container engine does not answer"

@@ -95,8 +95,8 @@ class Keeper:
     async def _measure(self) -> dict[Path, Space]:
         if not self._engine_dir:
             with suppress(EngineError, TimeoutError):
-                about = self._engine.call(self._engine.api.info)
-                self._engine_dir = engine_folder(await asyncio.wait_for(about, ANSWER_SECONDS))
+                async with asyncio.timeout(ANSWER_SECONDS):
+                    self._engine_dir = engine_folder(await self._engine.call(self._engine.api.info))
         return await self._reader.read(ANSWER_SECONDS) or {}
 
     def _marks(self, space: Space) -> Marks:

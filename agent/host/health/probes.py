@@ -44,7 +44,9 @@ class Prober:
         aliases = self._settings.containers.image_aliases
         name = images.aliased(self._options.probes[vendor].image, aliases)
         try:
-            if not (image := await asyncio.wait_for(self._engine.find_image(name), seconds)):
+            async with asyncio.timeout(seconds):
+                image = await self._engine.find_image(name)
+            if not image:
                 raise NoVerdictError(f"{name} is not on this host")
             spec = self._spec(image["Id"], devices, inventory)
             ending = await trial.run(self._engine, spec, seconds)
