@@ -41,7 +41,8 @@ async def _follow(engine: Engine, request: Json, seconds: float) -> Ending | Non
     call, api, state = engine.call, engine.api, None
     try:
         async with asyncio.timeout(seconds) as deadline:
-            container = await call(api.create_container_from_config, request)
+            creation = asyncio.wait_for(call(api.create_container_from_config, request), seconds)
+            container = await uninterrupted(creation)  # or it could land after the removal
             await call(api.start, container)
             deadline.reschedule(asyncio.get_running_loop().time() + seconds)
             while (state := (await call(api.inspect_container, container))["State"])["Running"]:
