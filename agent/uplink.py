@@ -1,8 +1,9 @@
 """A host's connection to its hub. The daemon has one, and so has each worker."""
 
+import asyncio
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -22,7 +23,9 @@ log = structlog.get_logger()
 # Longer than the hub holds a poll, so only a dead link is this quiet.
 SILENCE_SECONDS = 60
 PROBE_SECONDS = 10
+PROBES = 2
 UNANSWERED_SECONDS = 30
+PING_SECONDS = 20
 
 
 class Uplink:
@@ -45,9 +48,15 @@ class Uplink:
 
     @asynccontextmanager
     async def websocket(self, path: str) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        """The other end may stop reading for as long as it likes, as a pager does."""
         try:
-            async with self._session.ws_connect(self._base + path, heartbeat=20) as link:
-                yield link
+            async with self._session.ws_connect(self._base + path) as link:
+                notice_loss(link.get_extra_info("socket"), may_stall=True)
+                pinging = asyncio.create_task(_keep_proxies_open(link))
+                try:
+                    yield link
+                finally:
+                    pinging.cancel()
         except aiohttp.ClientError as error:
             raise UnreachableError(f"Cannot reach the hub: {error}") from error
 
@@ -60,13 +69,31 @@ class Uplink:
             return await response.json()
 
 
-def _wary_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """A hub whose machine has vanished sends no reset, and the kernel would wait 15 minutes."""
-    link = socket.socket(*address[:3])
+async def _keep_proxies_open(link: aiohttp.ClientWebSocketResponse) -> None:
+    """No answer is awaited, since it can be stuck behind data that is not being read."""
+    with suppress(ConnectionError):
+        while True:
+            await asyncio.sleep(PING_SECONDS)
+            await link.ping()
+
+
+def notice_loss(link: socket.socket | None, *, may_stall: bool) -> None:
+    """A machine that has vanished sends no reset, and the kernel would wait 15 minutes or more.
+
+    The limit on data that is not taken also ends a link whose reader has only paused.
+    """
+    if link is None or link.family == socket.AF_UNIX:
+        return
+    limit_ms = 0 if may_stall else UNANSWERED_SECONDS * 1000
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PROBE_SECONDS)
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, PROBE_SECONDS)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNANSWERED_SECONDS * 1000)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, PROBES)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit_ms)
+
+
+def _wary_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    notice_loss(link := socket.socket(*address[:3]), may_stall=False)
     return link
 
 

@@ -16,10 +16,10 @@ from agent.protocol.messages import SessionRequest
 from agent.protocol.sessions import Tag, tagged
 from agent.protocol.waiting import first_of
 from agent.serving import validated
+from agent.uplink import notice_loss
 
 routes = Routes()
 
-HEARTBEAT_SECONDS = 20
 MAX_MESSAGE_BYTES = 1 << 20
 
 
@@ -86,11 +86,11 @@ async def _session(
 
 
 async def _accept(call: Call) -> web.WebSocketResponse:
-    link = web.WebSocketResponse(
-        heartbeat=HEARTBEAT_SECONDS, max_msg_size=MAX_MESSAGE_BYTES, compress=False
-    )
+    """With no heartbeat, whose answer would be stuck behind the data for a slow reader."""
+    link = web.WebSocketResponse(max_msg_size=MAX_MESSAGE_BYTES, compress=False)
     if not link.can_prepare(call.request):
         raise UsageError("This route is a WebSocket. A proxy in between must pass upgrades on.")
+    notice_loss(call.request.get_extra_info("socket"), may_stall=True)
     await link.prepare(call.request)
     return link
 
