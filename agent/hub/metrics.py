@@ -18,6 +18,7 @@ from agent.hub.store.schema import hosts, jobs, waits
 from agent.hub.views import host_state
 from agent.monitoring import OTHER, gauge, label
 from agent.protocol.health import Telemetry
+from agent.protocol.states import Cause
 from agent.protocol.views import NOWHERE, Json, add_telemetry, telemetry_view
 
 MAX_REQUESTS = 100  # the deepest queues are named
@@ -27,6 +28,14 @@ _SAYS_NOTHING = {"self-hosted", "linux"}
 # What this process counts. Whatever is registered here is served.
 REGISTRY = CollectorRegistry()
 LOST_JOBS = Counter("fleet_lost_jobs", "Jobs taken back from a silent host.", registry=REGISTRY)
+UNSTARTED_JOBS = Counter(
+    "fleet_unstarted_jobs",
+    "Jobs that failed or were cancelled while no host had them.",
+    ["cause"],
+    registry=REGISTRY,
+)
+for _cause in (Cause.CANCELLED, Cause.NO_HOST, Cause.WORKFLOW):
+    UNSTARTED_JOBS.labels(_cause)  # Prometheus sees no increase in a series that begins at 1
 
 
 class Metrics:

@@ -18,6 +18,7 @@ from sqlalchemy import bindparam, insert, select, update
 from agent.hub import signals
 from agent.hub.hosts import room_changed
 from agent.hub.matching import Profiles, Wants, profiles_in
+from agent.hub.metrics import UNSTARTED_JOBS
 from agent.hub.rows import RunOptions, Target, update_job
 from agent.hub.store.database import Record, Transaction
 from agent.hub.store.schema import jobs, runs
@@ -38,6 +39,7 @@ _NODE = TypeAdapter(Node)
 _IN_COLUMNS = {"state", "reason", "cause", "cancels", "cancel_reason"}
 _UNSET = dict.fromkeys(("demand", "wants", "rank", "queued_at", "halted_until", "finished_at"))
 
+_UNSTARTED = None, JobState.BLOCKED, JobState.QUEUED
 _THE_RUN = runs.c.id == bindparam("run")
 _RUN = select(runs).where(_THE_RUN)
 _RUN_IN_BRIEF = select(*runs.c["id", "submitter", "options", "revision", "secrets"]).where(_THE_RUN)
@@ -183,6 +185,8 @@ def _store_nodes(tx: Transaction, run: Run, profiles: Profiles) -> None:
             update_job(tx, id, **values)
         if node.state is JobState.QUEUED or before is JobState.QUEUED:
             tx.signal(signals.QUEUE)
+        if node.cause and values["listed"] and before in _UNSTARTED:
+            UNSTARTED_JOBS.labels(node.cause).inc()
         if host and before in ON_HOST:
             if node.state.is_final:
                 room_changed(tx, host)

@@ -11,13 +11,13 @@ from agent.hub import artifacts, caches, signals
 from agent.hub.blobs import Blobs
 from agent.hub.store.database import Database, Transaction
 from agent.hub.store.schema import runs, tokens
+from agent.hub.uploads import DAY
 from agent.protocol.errors import UnreachableError
 from agent.protocol.waiting import wait
 
 log = structlog.get_logger()
 
 SWEEP_SECONDS = 3600
-DAY = 86400
 BATCH = 100
 
 

@@ -4,6 +4,7 @@ import pytest
 from sqlalchemy import select
 
 from agent.hub import plans
+from agent.hub.metrics import REGISTRY
 from agent.hub.rows import Target
 from agent.hub.store.schema import runs
 from agent.protocol.messages import Result
@@ -109,3 +110,18 @@ async def test_a_run_is_read_again_only_once_it_has_been_crowded_out(hubs, monke
         for id in started:
             await hub.finish(id)
     assert (await hub.state("1"), loaded) == ("succeeded", [1])
+
+
+async def test_jobs_that_end_on_no_host_are_counted_once(hubs):
+    def counts():
+        name = "fleet_unstarted_jobs_total"
+        return [REGISTRY.get_sample_value(name, {"cause": c}) for c in ("cancelled", "no_host")]
+
+    hub, (cancelled, refused) = hubs[0], counts()
+    await hub.join(Machine("a", h100=1))
+    await hub.submit(test=legs(3), secret=job("private"))
+    (started,) = await hub.dispatch()
+    for _ in range(2):
+        await hub.cancel("1")
+    await hub.finish(started, "cancelled")
+    assert counts() == [cancelled + 2, refused + 1]
