@@ -74,7 +74,10 @@ class Client:
 
     def call(self, method: str, path: str, body: Any = None) -> Any:
         with self.request(method, path, body) as response, self.translated():
-            return json.load(response)
+            try:
+                return json.load(response)
+            except ValueError:
+                raise error_for(response.status, b"") from None
 
     def chunks(self, method: str, path: str, body: Any = None) -> Iterator[bytes]:
         with self.request(method, path, body) as response:

@@ -1,17 +1,26 @@
 """`agent quarantine` and `agent release`."""
 
+from http import HTTPStatus
+
 import click
 
 from agent.cli import text
 from agent.cli.client import find_hub
 from agent.cli.options import config_option
 from agent.protocol.errors import UnreachableError
+from agent.protocol.http import RefusedError
 
 
 def _change(device: str, quarantine: str | None) -> None:
+    elsewhere = UnreachableError("No daemon runs on this machine. Run this on the device's host.")
     if (client := find_hub(prefer_daemon=True)).remote:
-        raise UnreachableError("No daemon runs on this machine. Run this on the device's host.")
-    status = client.call("POST", "/local/devices", {"device": device, "quarantine": quarantine})
+        raise elsewhere
+    try:
+        status = client.call("POST", "/local/devices", {"device": device, "quarantine": quarantine})
+    except RefusedError as error:
+        if error.status == HTTPStatus.NOT_FOUND:  # a hub alone has answered
+            raise elsewhere from None
+        raise
     if status is None:
         click.echo(text.printable(f"{device} is gone, and is now forgotten."))
     else:

@@ -40,6 +40,8 @@ def join(url: str, token: str | None, ca_file: Path | None) -> None:
     file = _settings_file(places.SYSTEM_CONFIG if os.geteuid() == 0 else places.user_config())
 
     def trade(client: Client, settings: Settings) -> str:
+        if _is_for(Role.USER, client):
+            raise UsageError("That token is for `agent login`. Make one with `agent token join`.")
         return str(client.call("POST", "/join", {"name": settings.host.name})["token"])
 
     settings = _enrol(file, url, token, ca_file, trade)
@@ -67,12 +69,18 @@ def login(url: str, token: str | None, ca_file: Path | None) -> None:
                 f"{settings.hub.token_file} is this host's credential, and would be lost. "
                 "Log in as another user, or with --config and a file in another folder."
             )
+        if _is_for(Role.JOIN, client):
+            raise UsageError("That token is for `agent join`. Make one with `agent token create`.")
         caller = client.call("GET", "/whoami")
         click.echo(f"You are {caller['name']} ({caller['role']}) at {url}.")
         assert client.remote
         return client.remote.token
 
     _enrol(_settings_file(places.user_config()), url, token, ca_file, check)
+
+
+def _is_for(role: Role, client: Client) -> bool:
+    return bool(client.remote and client.remote.token.startswith(token_prefix(role)))
 
 
 def _is_a_hosts(token_file: Path | None) -> bool:
@@ -92,10 +100,15 @@ def _enrol(
     credential: Callable[[Client, Settings], str],
 ) -> Settings:
     """Makes sure of both files before it asks the hub, since a join token works only once."""
+    is_new = not os.path.lexists(file)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.open("a").close()
-        settings = load_settings(file)
+        try:
+            settings = load_settings(file)
+        finally:
+            if is_new:  # left empty by a failure, a user's file would hide the machine's
+                file.unlink()
         token_file = settings.hub.token_file or file.with_name(places.TOKEN)
         draft = token_file.with_suffix(".draft")
         draft.unlink(missing_ok=True)
@@ -113,7 +126,7 @@ def _enrol(
         draft.rename(token_file)
     finally:
         draft.unlink(missing_ok=True)
-    document = tomlkit.parse(file.read_text("utf-8-sig"))
+    document = tomlkit.parse("" if is_new else file.read_text("utf-8-sig"))
     values = {"url": remote.url, "token_file": token_file, "ca_file": ca_file}
     document.setdefault("hub", {}).update({k: str(v) for k, v in values.items() if v})
     file.write_text(tomlkit.dumps(document))

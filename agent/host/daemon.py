@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
 from functools import partial
+from http import HTTPStatus
 from typing import Any
 
 import structlog
@@ -19,7 +20,9 @@ from agent.host.health.monitor import Monitor
 from agent.host.supervisor import Host, Supervisor
 from agent.protocol.errors import AgentError
 from agent.protocol.health import Fault
+from agent.protocol.http import RefusedError
 from agent.protocol.messages import HostStatus, Instruction, Orders, Poll, Registration, Welcome
+from agent.protocol.waiting import wait
 from agent.uplink import Uplink, persistently
 from agent.worker.spawner import Spawner
 
@@ -48,6 +51,7 @@ class Daemon:
         self._spawner = spawner
         self._path = f"/hosts/{self.name}"
         self._changed = asyncio.Event()
+        self._told = asyncio.Event()  # the hub has heard of every change
         self._refusing: str | None = None
         self._guarded = False
         self._tasks = asyncio.TaskGroup()
@@ -99,9 +103,9 @@ class Daemon:
 
     async def flush(self) -> None:
         """Have the hub show a change by the time that its maker looks, if the hub is there."""
-        with suppress(AgentError, TimeoutError):
-            report = self.hub.call("PUT", self._path, self.registration())
-            await asyncio.wait_for(report, TICK_SECONDS)
+        self._told.clear()
+        self._changed.set()
+        await wait(self._told, TICK_SECONDS)
 
     async def run(self) -> None:
         """Until cancelled, which leaves the workers running for the next daemon to adopt."""
@@ -153,9 +157,25 @@ class Daemon:
                 registered, reported = news, None
                 self.registered.set()
             elif (state := status.model_copy(update={"sequence": 0})) != reported:
-                await persistently(partial(self.hub.call, "PUT", f"{self._path}/status", status))
-                reported = state
+                with self._in_case_forgotten():
+                    report = partial(self.hub.call, "PUT", f"{self._path}/status", status)
+                    await persistently(report)
+                    reported = state
+            if not self._changed.is_set():
+                self._told.set()
             await self._changed.wait()
+
+    @contextmanager
+    def _in_case_forgotten(self) -> Iterator[None]:
+        """A hub whose database is from a backup can know the host's token, and not the host."""
+        try:
+            yield
+        except RefusedError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            log.warning("registering_again", error=str(error))
+            self.registered.clear()
+            self._register_at = 0
 
     async def _register(self) -> None:
         seconds = self._settings.disk.check_seconds * DISK_CHECKS_PER_REGISTRATION
@@ -171,9 +191,10 @@ class Daemon:
             answer = await self.hub.call("POST", f"{self._path}/orders", Poll(attempts=seen))
             return Orders.model_validate(answer)
 
-        await self.registered.wait()
-        while True:
-            orders = await persistently(poll)
+        while await self.registered.wait():
+            orders = Orders()
+            with self._in_case_forgotten():
+                orders = await persistently(poll)
             for assignment in orders.start:
                 self.supervisor.start(assignment)
             for ticket, cancel in orders.cancel.items():

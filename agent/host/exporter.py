@@ -5,7 +5,6 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import structlog
@@ -16,6 +15,7 @@ from prometheus_client.core import CounterMetricFamily
 from agent import monitoring
 from agent.config import Settings
 from agent.containers.engine import Engine, EngineError
+from agent.host.disk.space import engine_folder
 from agent.monitoring import gauge
 from agent.protocol.devices import Device
 from agent.protocol.errors import UnreachableError
@@ -49,6 +49,8 @@ class Exporter:
         self._state_dir = settings.state_dir
         self._seconds = settings.metrics.send_seconds
         self._disks = monitoring.Disks(state=settings.state_dir)
+        if settings.disk.engine_dir:
+            self._disks.folders["engine"] = settings.disk.engine_dir
         self._halted_since: dict[str, float] = {}  # by ticket
         self._refused = False
 
@@ -100,7 +102,7 @@ class Exporter:
             with suppress(EngineError, TimeoutError):
                 async with asyncio.timeout(ENGINE_SECONDS):
                     about = await self._engine.call(self._engine.api.info)
-                self._disks.folders["engine"] = Path(about["DockerRootDir"])
+                self._disks.folders["engine"] = engine_folder(about)
 
     async def _send(self) -> None:
         """Once: the next report is better than a repeat of this one."""

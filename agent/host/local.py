@@ -24,7 +24,8 @@ def application(daemon: Daemon) -> web.Application:
     async def status(_: web.Request) -> web.Response:
         try:
             async with asyncio.timeout(HUB_SECONDS):
-                return with_telemetry(await hub.call("GET", "/status"))
+                view = await hub.call("GET", "/status", params={"host": daemon.name})
+                return with_telemetry(view)
         except (UnreachableError, RefusedError, TimeoutError) as error:
             reason = str(error) or "The hub does not answer."
         registration = daemon.registration().model_dump(mode="json")
@@ -33,9 +34,9 @@ def application(daemon: Daemon) -> web.Application:
 
     async def drain(request: web.Request) -> web.Response:
         require(local_caller(request.get_extra_info("socket")), {Role.ADMIN})
-        return web.json_response(
-            await hub.call("POST", "/drain", validated(Drain, await request.read()))
-        )
+        asked = validated(Drain, await request.read())
+        named = Drain(host=asked.host or daemon.name, reason=asked.reason)
+        return web.json_response(await hub.call("POST", "/drain", named))
 
     app = web.Application(middlewares=[errors_as_json])
     app.add_routes([web.get("/v1/status", status), web.post("/v1/drain", drain)])

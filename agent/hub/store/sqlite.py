@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sqlalchemy import URL, create_engine, event
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import DatabaseError, OperationalError
 
 from agent.hub.store.database import Database, T, Transaction
 from agent.protocol.errors import UnreachableError
@@ -44,6 +44,13 @@ class Sqlite(Database):
             result, topics = await asyncio.wrap_future(threads.submit(transact))
         except OperationalError as error:
             raise UnreachableError(f"Cannot use {self._file}: {error.orig}.") from error
+        except DatabaseError as error:
+            if type(error.orig) is not sqlite3.DatabaseError:  # its subclasses are our own faults
+                raise
+            raise UnreachableError(
+                f"Cannot use {self._file}: {error.orig}. Restore it from a backup, "
+                "or remove it to start with no runs, hosts or tokens."
+            ) from error
         self.signals.publish(topics)
         return result
 
