@@ -17,6 +17,7 @@ class Fifo:
         os.mkfifo(path)
         os.chmod(path, 0o666)  # for the image's user; the job's folder keeps the host's users out
         self.path = path
+        self.wanted = asyncio.Event()  # set while the consumer of `chunks` waits for the next
         self._fd = os.open(path, flags | os.O_NONBLOCK)
         with suppress(PermissionError):  # a user's pipes have a quota, and a small pipe works too
             fcntl.fcntl(self._fd, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
@@ -27,7 +28,9 @@ class Fifo:
         try:
             while True:
                 # Wait first: before any writer has come, a read looks like the end.
+                self.wanted.set()
                 await self._ready(loop.add_reader, loop.remove_reader)
+                self.wanted.clear()
                 with suppress(BlockingIOError):
                     if not (chunk := os.read(self._fd, PIPE_BYTES)):
                         return

@@ -16,6 +16,7 @@ from agent.containers.fifo import Fifo
 from agent.containers.launcher import Process
 from agent.protocol.errors import JobError
 from agent.protocol.states import Cause
+from agent.protocol.waiting import first_of
 
 Consumer = Callable[[AsyncIterator[bytes]], Coroutine[Any, Any, None]]
 
@@ -161,6 +162,8 @@ class Sandbox:
                 status = await asyncio.shield(ended)
                 if feeder:
                     feeder.cancel()
+            if not reader.done():  # a slow consumer may have left the end of the output in the pipe
+                await first_of(log.wanted.wait(), asyncio.wait([reader]))
         finally:
             if not ended.done():
                 await uninterrupted(self._end(started, ended))
