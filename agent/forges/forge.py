@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from agent.forges.state import State
 from agent.hub.dispatcher import Fleet, vacancies
 from agent.hub.hub import Hub
 from agent.hub.intake import Closure
-from agent.hub.matching import Wants, refusal
+from agent.hub.matching import Profiles, Wants, refusal
 from agent.hub.plans import lock_run, parsed
 from agent.hub.rows import RunOptions, Target, find_job
 from agent.hub.store.database import Transaction
@@ -28,6 +29,16 @@ log = structlog.get_logger()
 
 RESTART_SECONDS = 5
 RUNNER_TIMEOUT_MINUTES = 6 * 24 * 60  # a backstop: GitHub ends a job after five days
+
+
+def served(forge: str, profiles: Profiles) -> Profiles:
+    """One that is kept for users, or for another forge, would take jobs only to refuse them."""
+    ours = re.compile(rf"repo:({forge}:)?[^:]+")
+    return {
+        name: profile
+        for name, profile in profiles.items()
+        if not profile.allow or any(map(ours.fullmatch, profile.allow))
+    }
 
 
 class Forge:

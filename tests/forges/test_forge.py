@@ -4,7 +4,7 @@ import pytest
 from sqlalchemy import select
 
 from agent.config import Profile
-from agent.forges.forge import Forge
+from agent.forges.forge import Forge, served
 from agent.hub import hosts
 from agent.hub.intake import Closure
 from agent.hub.matching import refusal
@@ -58,6 +58,13 @@ async def start(forge, ref="refs/heads/main", repository="acme/app", from_fork=F
 def test_a_profile_is_for_the_repositories_it_allows(profile, origin, refused):
     why = refusal([profile], {profile: Profile(**PROFILES[profile])}, "ann", origin)
     assert refused in why if refused else why is None
+
+
+def test_a_forge_is_offered_only_profiles_that_its_jobs_may_use():
+    allowed = ["user:ann", "repo:acme/app", "repo:github:acme/*", "repo:gitea:acme/*"]
+    profiles = {"open": Profile()} | {entry: Profile(allow=[entry]) for entry in allowed}
+    for forge in ("gitea", "github"):
+        assert [*served(forge, profiles)] == ["open", "repo:acme/app", f"repo:{forge}:acme/*"]
 
 
 async def test_room_is_what_is_left_behind_the_queue(api, forge):

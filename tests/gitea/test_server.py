@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.gitea, pytest.mark.skipif(not GITEA, reason="Gitea is 
 PROFILES = {
     "cpu": {},
     "pair": {"devices": "amd-x2"},
-    "halting": {"halt": "failure"},
+    "halting": {"devices": "amd-x2", "halt": "failure"},
     "granted": {"allow": ["repo:ada/*"], "grants": {"host_pid": True}},
     "personal": {"allow": ["user:ada"]},
 }
@@ -190,6 +190,21 @@ def test_a_job_is_fetched_only_with_room_which_a_cancel_frees(agent, engine, rep
     assert agent.wait_for(first, "cancelled")["reason"] == "cancelled in Gitea"
     assert repo.conclusions() == {"first": "cancelled", "second": "success", "free": "success"}
     until(lambda: not agent.leftovers(engine), "the containers to go")
+
+
+RIVALS = """
+on: push
+jobs:
+  many: {runs-on: pair, strategy: {matrix: {n: [1, 2, 3]}}, steps: [run: echo]}
+  one: {runs-on: halting, steps: [run: echo]}
+"""
+
+
+def test_profiles_that_share_devices_take_turns(agent, repo):
+    repo.push(ci=RIVALS)
+    assert set(repo.conclusions().values()) == {"success"}
+    runs = {job: int(our_id(repo, job).partition(".")[0]) for job in repo.jobs()}
+    assert "one" in sorted(runs, key=runs.get)[:2]
 
 
 HALTING = """

@@ -11,12 +11,11 @@ import tempfile
 import zipfile
 from collections.abc import Sequence
 from functools import partial
-from http import HTTPStatus
 from typing import IO, Any
 
-from agent.forges.errors import ForgeAwayError, ForgeError, retry_after, retrying
+from agent.forges.errors import ForgeError, retrying
 from agent.forges.gitea.claims import Claim
-from agent.forges.gitea.client import NAME, Client
+from agent.forges.gitea.client import NAME, Client, raise_if_away
 from agent.forges.gitea.messages import Task, timestamp
 from agent.hub import artifacts
 from agent.hub.hub import Hub
@@ -98,8 +97,7 @@ async def _upload(client: Client, task: Task, artifact: Artifact, file: IO[bytes
     async def send(method: str, path: str, **options: Any) -> Any:
         headers = {"Authorization": f"Bearer {task.runtime_token}"}
         async with client.request(method, _SERVICE + path, headers=headers, **options) as response:
-            if response.status > HTTPStatus.INTERNAL_SERVER_ERROR or response.status == 429:
-                raise ForgeAwayError(f"HTTP {response.status}", retry_after(response.headers))
+            raise_if_away(response)
             if not response.ok:
                 raise ForgeError(
                     f"the answer to {path.partition('?')[0]} was HTTP {response.status}"

@@ -53,6 +53,13 @@ def failure(status: int, body: bytes, headers: Mapping[str, str]) -> ForgeError:
     return ForgeAwayError(f"Gitea says: {message}", retry_after(headers))
 
 
+def raise_if_away(response: aiohttp.ClientResponse) -> None:
+    """For a plain request. A 500 is Gitea's own refusal, and those above it are a proxy's."""
+    status = response.status
+    if status > HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.TOO_MANY_REQUESTS:
+        raise ForgeAwayError(f"HTTP {status}", retry_after(response.headers))
+
+
 def registration_token(file: Path | None) -> str:
     advice = "Save the token from Gitea's Actions settings, under Runners, in gitea.token_file."
     try:

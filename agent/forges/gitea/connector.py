@@ -13,14 +13,14 @@ from functools import partial
 import structlog
 
 from agent.forges.errors import ERRORS, ForgeError, retrying
-from agent.forges.forge import Forge
+from agent.forges.forge import Forge, served
 from agent.forges.gitea import tasks
 from agent.forges.gitea.claims import Claim, Note
 from agent.forges.gitea.client import NAME, Client, UnregisteredError, connect
 from agent.forges.gitea.log import MAX_PAUSE_SECONDS, RowsLostError
 from agent.forges.gitea.messages import Runner
 from agent.forges.gitea.report import Report
-from agent.forges.gitea.runners import MEND_SECONDS, Runners, served
+from agent.forges.gitea.runners import MEND_SECONDS, Runners
 from agent.hub.hub import Hub
 from agent.hub.intake import Closure
 from agent.hub.store.database import Transaction
@@ -56,6 +56,7 @@ class Connector:
         self._reported: set[int] = set()
         self._unstored: Claim | None = None
         self._may_have_missed = True  # a stored claim that has no report
+        self._last_task: dict[str, int] = defaultdict(int)  # by profile
         self._request_keys: dict[str, str] = defaultdict(lambda: str(uuid.uuid4()))
 
     async def run(self) -> None:
@@ -76,11 +77,13 @@ class Connector:
         """Asks once for each profile that has room. Returns whether there was a task."""
         if self._may_have_missed:
             await self._resume()
-        profiles, found = served(self._hub.planner.profiles), False
-        room = await self._forge.room(profiles, most=1)
+        # Profiles that share devices take turns, or one with a backlog would keep them for ever.
+        profiles = sorted(served(NAME, self._hub.planner.profiles), key=self._last_task.__getitem__)
+        room, found = await self._forge.room(profiles, most=1), False
         for profile in profiles:
             runner = await self._runners.get(profile)
             if runner and room[profile] and (claim := await self._claim_whole(profile, runner)):
+                self._last_task[profile] = claim.task.id
                 await self._begin(claim)
                 self._may_have_missed = False
                 room, found = await self._forge.room(profiles, most=1), True

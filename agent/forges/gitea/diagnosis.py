@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator
 
 from agent.config import Settings
 from agent.forges.errors import ForgeAwayError, ForgeError
-from agent.forges.gitea.client import connect, registration_token
-from agent.forges.gitea.runners import served
+from agent.forges.forge import served
+from agent.forges.gitea.client import NAME, connect, registration_token
 from agent.protocol.errors import UsageError
 
 
@@ -18,7 +18,7 @@ async def diagnose(settings: Settings) -> AsyncIterator[tuple[str, str | None]]:
             remedy = "Check gitea.url, gitea.ca_file, the network, and that Actions is enabled."
             raise ForgeError(f"{str(error).rstrip('.')}. {remedy}") from None
     yield f"{client.url} answers the runner protocol.", None
-    if profiles := served(settings.profiles):
+    if profiles := served(NAME, settings.profiles):
         yield f"Its jobs can run on: {', '.join(profiles)}.", None
     else:
         yield "No profile is open to Gitea.", "Add [profiles.NAME], for `runs-on: NAME`."

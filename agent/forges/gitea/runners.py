@@ -9,21 +9,11 @@ from agent.forges.errors import ERRORS, ForgeAwayError, ForgeError
 from agent.forges.forge import Forge
 from agent.forges.gitea.client import NAME, Client, UnregisteredError, registration_token
 from agent.forges.gitea.messages import Runner
-from agent.hub.matching import Profiles
 from agent.protocol.errors import UsageError
 
 log = structlog.get_logger()
 
 MEND_SECONDS = 10  # between tries at what an operator must put right
-
-
-def served(profiles: Profiles) -> list[str]:
-    """A profile that is only for named users would claim jobs just to refuse them."""
-    return [
-        name
-        for name, profile in profiles.items()
-        if not profile.allow or any(entry.startswith("repo:") for entry in profile.allow)
-    ]
 
 
 def labels_of(profile: str, common: Sequence[str]) -> list[str]:

@@ -7,9 +7,9 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 
-from agent.forges.errors import ForgeAwayError, retry_after, retrying
+from agent.forges.errors import retrying
 from agent.forges.gitea import dialect
-from agent.forges.gitea.client import NAME, Client
+from agent.forges.gitea.client import NAME, Client, raise_if_away
 from agent.forges.gitea.messages import RESULTS, Task
 from agent.hub.intake import Closure
 from agent.hub.plans import parsed
@@ -105,8 +105,7 @@ async def _read(client: Client, task: Task, reference: str) -> bytes:
     headers = {"Authorization": f"token {task.context['token']}"} if is_own else {}
     place = quote(f"/api/v1/repos/{repository}/raw/{path}")
     async with client.request("GET", place, params={"ref": ref}, headers=headers) as response:
-        if response.status > HTTPStatus.INTERNAL_SERVER_ERROR or response.status == 429:
-            raise ForgeAwayError(f"HTTP {response.status}", retry_after(response.headers))
+        raise_if_away(response)
         if response.status != HTTPStatus.OK:
             raise UsageError(
                 f"Cannot read the called workflow {reference}: HTTP {response.status}. "

@@ -3,13 +3,13 @@
 import asyncio
 from functools import partial
 
-from agent.forges.forge import Forge
+from agent.forges.forge import Forge, served
 from agent.forges.github.client import Client, connect
 from agent.forges.github.ledger import Ledger
 from agent.forges.github.listener import Listener
 from agent.forges.github.registrar import Registrar
 from agent.forges.github.scaler import Scaler
-from agent.forges.github.scaling import is_offered, labels_of
+from agent.forges.github.scaling import labels_of
 from agent.forges.github.transport import FORGE
 from agent.hub.api.runners import answered_by
 from agent.hub.hub import Hub
@@ -28,8 +28,8 @@ async def serve(hub: Hub) -> None:
 
 async def _lead(forge: Forge, ledger: Ledger, client: Client) -> None:
     def wanted() -> list[list[str]]:
-        profiles = forge.hub.planner.profiles
-        return [labels_of(name, p) for name, p in profiles.items() if is_offered(p)]
+        profiles = served(FORGE, forge.hub.planner.profiles)
+        return [labels_of(name, profile) for name, profile in profiles.items()]
 
     async def reloaded(sets: list[list[str]]) -> None:
         while wanted() == sets:

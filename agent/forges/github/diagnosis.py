@@ -4,8 +4,9 @@ from collections.abc import AsyncIterator
 
 from agent.config import Settings
 from agent.forges.errors import ForgeAwayError, ForgeError, retrying
+from agent.forges.forge import served
 from agent.forges.github.client import connect
-from agent.forges.github.scaling import is_offered, label_difference, labels_of
+from agent.forges.github.scaling import label_difference, labels_of
 from agent.forges.github.transport import FORGE
 
 _LABELS = (
@@ -25,7 +26,7 @@ async def diagnose(settings: Settings) -> AsyncIterator[tuple[str, str | None]]:
         who = "App" if settings.github.key_file else "token"
         yield f"The {who} may manage the runners of {client.scope.name}.", None
         group = await client.group()
-        offered = {name: p for name, p in settings.profiles.items() if is_offered(p)}
+        offered = served(FORGE, settings.profiles)
         if not offered:
             yield "No profile is open to GitHub.", "Add [profiles.NAME], for `runs-on: NAME`."
         for name, profile in offered.items():

@@ -248,12 +248,6 @@ def is_done(runner: Runner, now: float) -> bool:
     return now - runner.ended_at > FORGET_SECONDS or not (runner.name or awaits_result)
 
 
-def is_offered(profile: Profile) -> bool:
-    """A profile that is kept for users, or for another forge, gets no scale set."""
-    ours = (e.startswith("repo:") and not e.startswith("repo:gitea:") for e in profile.allow)
-    return not profile.allow or any(ours)
-
-
 def labels_of(name: str, profile: Profile) -> list[str]:
     labels: dict[str, str] = {}
     for label in (name, *profile.github_labels):
