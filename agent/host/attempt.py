@@ -142,6 +142,11 @@ class Attempt:
         self.log.info("job_leased", devices=lease.devices)
         self.tell(Instruction(lease=lease))
 
+    def book_to(self, repository: str) -> None:
+        self.record = self.record.model_copy(update={"repository": repository})
+        with suppress(OSError):
+            self.save()
+
     def conclude(self, result: Result, lines: Sequence[tuple[Kind, str]]) -> None:
         """A full disk loses these lines. The result still reaches the hub, from memory."""
         self.record = self.record.model_copy(update={"lease": None, "concluded": True})

@@ -138,6 +138,8 @@ class Supervisor:
             if progress:
                 if progress.phase is Phase.HALTED:
                     await shipper.flush()  # whoever sees the halt can read why
+                if progress.repository:
+                    attempt.book_to(progress.repository)
                 attempt.progress = progress
                 attempt.nudged.set()
                 self._host.report()

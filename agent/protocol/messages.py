@@ -112,6 +112,7 @@ class Progress(Message):
     phase: Phase = Phase.WORKING
     detail: str = ""  # for people
     until: float | None = None  # when a halt ends by itself
+    repository: str | None = None  # said once, when a runner has learnt whose job it has
 
 
 class DeviceStatus(Message):

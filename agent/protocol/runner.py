@@ -7,15 +7,14 @@ includes the time spent idle, is only a backstop.
     worker                                       hub
     fetches image and runner, gets its lease
     POST /v1/attempts/TICKET/runner         ──▶  registers a runner; answers `RunnerConfig`
-    PUT  /v1/attempts/TICKET/runner         ──▶  `RunnerReport`: started, listening, has a job
+    PUT  /v1/attempts/TICKET/runner         ──▶  `TakenJob`: may it run here?
     ends with a `Result`                    ──▶  removes the registration, however it ended
 
 One config, one start. A worker repeats the POST only if it got no answer, so the hub then removes
 the runner that it registered before, and registers another. A 5xx is retried; a 4xx fails the job.
 
-A 403 to the report that names a job says that the job may not use the profile. The worker awaits
-that answer before any step runs. Where the profile has grants it waits however long the hub is
-away, and itself refuses a fork.
+A 403 to the PUT says that the job may not use the profile. No step runs before that answer,
+however long the hub is away.
 
 To retire an idle runner, the hub removes it on the server, and only then sends a `Cancel`. A
 `Cancel` that finds the runner busy shuts it down, which GitHub shows as a failed job.
@@ -38,9 +37,6 @@ from pydantic import Field
 
 from agent.protocol.messages import Message
 
-# GitHub refuses a runner once a newer release has been out for this long.
-OUTDATED_LIMIT_SECONDS = 30 * 86400
-
 Text = Annotated[str, Field(max_length=1000)]
 
 
@@ -57,16 +53,4 @@ class TakenJob(Message):
     name: Text = ""  # as GitHub shows it
     run_id: Text = ""
     event: Text = ""
-    ref: Text = ""
-    sha: Text = ""
-    actor: Text = ""
     from_fork: bool = False
-
-
-class RunnerReport(Message):
-    """The whole truth each time, and in order, so that a repeated report does no harm."""
-
-    version: Text
-    outdated_since: float | None = None  # when a newer release came out, if one is known
-    listening: bool = False  # it has connected to GitHub
-    job: TakenJob | None = None

@@ -126,15 +126,15 @@ tests:
   - name: a runner near GitHub's limit, and statistics that miss a job
     interval: 1m
     input_series:
-      - {series: 'fleet_github_runner_left_seconds{host="old"}', values: 777600x10}
-      - {series: 'fleet_github_runner_left_seconds{host="recent"}', values: 2000000x10}
+      - {series: 'fleet_runner_outdated_seconds{instance="old"}', values: 1814400x10}
+      - {series: 'fleet_runner_outdated_seconds{instance="recent"}', values: 600000x10}
       - {series: 'fleet_github_mismatches_total{profile="w7900"}', values: 0x5 1x5}
       - {series: 'fleet_github_mismatches_total{profile="h100"}', values: 3x10}
     alert_rule_test:
       - eval_time: 10m
         alertname: FleetGitHubRunnerOld
         exp_alerts:
-          - exp_labels: {severity: warning, host: old}
+          - exp_labels: {severity: warning, instance: old}
             exp_annotations: {summary: GitHub's 30-day limit for the runner on old is near or past.}
       - eval_time: 10m
         alertname: FleetGitHubMiscounts

@@ -66,10 +66,10 @@ groups:
           summary: "The {{ $labels.disk }} disk of {{ $labels.instance }} has {{ $value | humanizePercentage }} left."
 
       - alert: FleetGitHubRunnerOld
-        expr: min by (host) (fleet_github_runner_left_seconds) < 10 * 86400
+        expr: max by (instance) (fleet_runner_outdated_seconds) > 20 * 86400
         labels: {severity: warning}
         annotations:
-          summary: "GitHub's 30-day limit for the runner on {{ $labels.host }} is near or past."
+          summary: "GitHub's 30-day limit for the runner on {{ $labels.instance }} is near or past."
 
       - alert: FleetGitHubMiscounts
         expr: sum by (profile) (increase(fleet_github_mismatches_total[1h])) > 0

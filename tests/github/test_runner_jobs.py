@@ -16,6 +16,7 @@ PROFILES = {
     "card": {"devices": "amd-gfx1100-x1"},
     "halting": {"halt": "failure"},
     "granted": {"grants": {"devices": ["/dev/fuse"]}, "allow": ["repo:acme/iree"]},
+    "private": {"allow": ["repo:acme/iree"]},
     "refused": {"devices": "amd-gfx1100-x1"},
 }
 SECRET = "hunter2-hunter2"
@@ -114,6 +115,8 @@ def test_a_plain_job_has_its_card_a_service_and_a_runner_that_it_cannot_alter(
     assert job.log.count("Read-only file system") == 3
     assert "page ***" in job.log.splitlines()
     assert f"agent attach {seen['id']}" in job.log
+    booked = 'fleet_device_leased_seconds_total{profile="card",repository="acme/iree"}'
+    assert booked in agent.http("/metrics")[1]
     assert not agent.leftovers(engine)
 
 
@@ -131,6 +134,7 @@ def test_a_container_job_has_the_same_lease_its_services_and_docker_actions(
     """
     steps = [
         DEVICES,
+        "seq 200000",  # faster than the runner takes it
         action,
         {"uses": "./action", "id": "built"},
         {"uses": f"docker://{BUSYBOX}", "with": {"args": "wget -qO- site"}},
@@ -153,7 +157,7 @@ def test_a_container_job_has_the_same_lease_its_services_and_docker_actions(
     assert SECRET not in shown
     assert "docker.sock" not in shown
     lines = job.log.splitlines()
-    assert {"cards: 1", "built got [two words] and 1 card", "page ***"} <= set(lines)
+    assert {"cards: 1", "built got [two words] and 1 card", "page ***", "200000"} <= set(lines)
     assert "tool as 1234, true, ***, 1" in lines
     assert "'/dev/kfd': No such device or address" in job.log
     assert '"mark": "the event"' in job.log
@@ -227,13 +231,22 @@ def test_a_waiting_action_and_then_a_failure_halt_the_job_in_its_container(agent
     assert "heard connection_closed" in job.log
 
 
-def test_no_step_of_a_fork_runs_on_a_profile_with_grants(agent, github):
-    event = {"pull_request": {"head": {"repo": {"full_name": "someone/iree"}}}}
+FORK = {"pull_request": {"head": {"repo": {"full_name": "someone/iree"}}}}
+
+
+@pytest.mark.parametrize(
+    ("profile", "whose", "why"),
+    [
+        ("granted", {"event_name": "pull_request", "event": FORK}, "no job of a fork"),
+        ("private", {"repository": "acme/other"}, "is not for acme/other"),
+    ],
+)
+def test_no_step_runs_of_a_job_that_may_not_use_the_profile(agent, github, profile, whose, why):
     steps = [{"run": "echo step $((1 + 1))", "if": "always()"}]
-    job = github.submit(Job(steps, name="fork", event_name="pull_request", event=event), "granted")
-    assert record_of(agent, job)["state"] != "succeeded"
+    job = github.submit(Job(steps, name=f"not for {profile}", **whose), profile)
+    assert record_of(agent, job)["state"] == "failed"
     assert until(lambda: job.conclusion) == "failed"
-    assert "no job of a fork" in job.log
+    assert why in job.log
     assert "step 2" not in job.log
 
 

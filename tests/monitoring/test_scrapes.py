@@ -119,8 +119,8 @@ def test_every_panel_has_data_from_a_hub_and_two_hosts(stack, tmp_path):
     shows("fleet_host_drained", {"tpu": 1}, "host")
     served = metrics_named(" ".join(prometheus.get("label/__name__/values")))
     unserved = metrics_named((SHIPPED / "alerts.yml").read_text()) - served
-    # This fleet has no GitHub. The connector's tests read these two.
-    assert unserved == {"fleet_github_runner_left_seconds", "fleet_github_mismatches_total"}
+    # This fleet has no GitHub. GitHub's own tests read these two.
+    assert unserved == {"fleet_runner_outdated_seconds", "fleet_github_mismatches_total"}
     documented = metrics_named((REPOSITORY / "docs/monitoring.md").read_text())
     assert {re.sub("_(bucket|sum|count)$", "", name) for name in served} <= documented
     (group,) = prometheus.get("rules")["groups"]

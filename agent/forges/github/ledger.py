@@ -4,7 +4,6 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from pydantic import BaseModel
 from sqlalchemy import select, update
 
 from agent.forges.forge import Forge
@@ -19,12 +18,6 @@ from agent.hub.store.schema import hosts, jobs, waits
 from agent.protocol.messages import Result
 from agent.protocol.origins import Origin
 from agent.protocol.states import Cause, JobState
-
-
-class Release(BaseModel):
-    """The runner that a host last started, if it is not the newest."""
-
-    outdated_since: float
 
 
 class Ledger:
@@ -114,8 +107,7 @@ class Ledger:
         )
         if refusal and not runner.refusal:
             runner.refusal = refusal
-            profile = forge.hub.planner.profiles.get(runner.profile)
-            if not (profile and profile.grants):  # or else its worker waits, and tells GitHub why
+            if runner.reported:  # or else its worker has yet to ask, and will tell GitHub why
                 forge.cancel(tx, job, refusal)
 
     def correct(self, tx: Transaction, runner: Runner, result: Result) -> None:
@@ -125,18 +117,6 @@ class Ledger:
         values = result.model_dump(include={"state", "cause", "reason"})
         tx.execute(update(jobs).where(jobs.c.run == run).values(values))
         tx.signal(signals.of_run(run))
-
-    def put_release(self, tx: Transaction, host: str, outdated_since: float | None) -> None:
-        if outdated_since:
-            self._state.put(tx, f"release/{host}", Release(outdated_since=outdated_since))
-        else:
-            self._state.remove(tx, f"release/{host}")
-
-    def outdated(self, tx: Transaction) -> dict[str, float]:
-        """Since when, by host."""
-        releases = self._state.under(tx, "release/", Release)
-        known = tx.execute(select(hosts.c.name).where(hosts.c.name.in_(releases))).scalars()
-        return {host: releases[host].outdated_since for host in known}
 
 
 def runner_name(host: str, job: str, unique: str) -> str:

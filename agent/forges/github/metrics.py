@@ -29,12 +29,6 @@ ASSIGNED = Gauge(
 CAPACITY = Gauge(
     "fleet_github_capacity_jobs", "What GitHub is offered.", ["profile"], registry=REGISTRY
 )
-RUNNER_LEFT = Gauge(
-    "fleet_github_runner_left_seconds",
-    "Until GitHub refuses the runner that a host last started.",
-    ["host"],
-    registry=REGISTRY,
-)
 
 _named: set[tuple[str, ...]] = set()
 

@@ -16,7 +16,7 @@ from agent.hub.rows import Attempt, current_attempt
 from agent.hub.store.database import Record, Transaction
 from agent.protocol.errors import UnreachableError
 from agent.protocol.http import RefusedError
-from agent.protocol.runner import RunnerConfig, RunnerReport
+from agent.protocol.runner import RunnerConfig, TakenJob
 
 # The name is taken, or the set is gone. The next try has another name, and soon a new set.
 _PASSING = ("AgentExistsException", "RunnerScaleSetNotFoundException")
@@ -39,8 +39,8 @@ class Registrar:
                 raise UnreachableError(str(error)) from None
             raise
 
-    async def report(self, attempt: Attempt, report: RunnerReport) -> None:
-        if refusal := await self._db.write(self._note, attempt, report):
+    async def admit(self, attempt: Attempt, job: TakenJob) -> None:
+        if refusal := await self._db.write(self._note, attempt, job):
             raise RefusedError(HTTPStatus.FORBIDDEN, refusal)
 
     async def _register(self, attempt: Attempt) -> RunnerConfig:
@@ -97,12 +97,11 @@ class Registrar:
         runner.id, runner.asked_at = id, time.time()
         self._ledger.put(tx, runner)
 
-    def _note(self, tx: Transaction, attempt: Attempt, report: RunnerReport) -> str | None:
-        job, runner = self._find(tx, attempt)
-        self._ledger.put_release(tx, job.host, report.outdated_since)
+    def _note(self, tx: Transaction, attempt: Attempt, said: TakenJob) -> str | None:
+        _, runner = self._find(tx, attempt)
         # Only the first word counts, which comes before any of the job's code has run.
-        if report.job and not runner.reported:
-            said, known = report.job, runner.taken or Taken()
+        if not runner.reported:
+            known = runner.taken or Taken()
             taken = Taken(
                 repository=known.repository or said.repository,
                 workflow=said.workflow or known.workflow,
@@ -110,7 +109,7 @@ class Registrar:
                 event=known.event or said.event,
                 from_fork=said.from_fork,
             )
-            runner.reported = True
             self._ledger.take(tx, runner, taken)
+            runner.reported = True
             self._ledger.put(tx, runner)
-        return runner.refusal if report.job else None
+        return runner.refusal

@@ -20,7 +20,6 @@ from agent.hub.rows import Target
 from agent.hub.store.database import Transaction
 from agent.hub.store.schema import jobs
 from agent.protocol.messages import RunnerJob
-from agent.protocol.runner import OUTDATED_LIMIT_SECONDS
 from agent.protocol.waiting import first_of, wait
 
 log = structlog.get_logger()
@@ -61,7 +60,7 @@ class Scaler:
         try:
             await first_of(self._keep_adjusting(), self._keep_removing())
         finally:
-            self._show(_Outcome(), {})
+            _show(_Outcome())
 
     async def adjust(self) -> None:
         async with self._adjusted:
@@ -71,7 +70,7 @@ class Scaler:
                 if outcome := await self._db.write(self._adjust, room):
                     break
             self._latest = outcome
-            self._show(outcome, await self._db.read(self._ledger.outdated))
+            _show(outcome)
             self._adjusted.notify_all()
 
     async def _keep_adjusting(self) -> None:
@@ -174,8 +173,7 @@ class Scaler:
         else:
             self._ledger.put(tx, runner)
 
-    def _show(self, outcome: _Outcome, outdated: Mapping[str, float]) -> None:
-        limit = OUTDATED_LIMIT_SECONDS - time.time()
-        metrics.show(metrics.ASSIGNED, outcome.assigned)
-        metrics.show(metrics.CAPACITY, {p: offer.capacity for p, offer in outcome.offers.items()})
-        metrics.show(metrics.RUNNER_LEFT, {host: since + limit for host, since in outdated.items()})
+
+def _show(outcome: _Outcome) -> None:
+    metrics.show(metrics.ASSIGNED, outcome.assigned)
+    metrics.show(metrics.CAPACITY, {p: offer.capacity for p, offer in outcome.offers.items()})

@@ -11,13 +11,13 @@ from agent.hub.rows import Attempt, current_attempt
 from agent.protocol.callers import Role
 from agent.protocol.errors import UnreachableError
 from agent.protocol.http import RefusedError
-from agent.protocol.runner import RunnerConfig, RunnerReport
+from agent.protocol.runner import RunnerConfig, TakenJob
 
 
 class Registrar(Protocol):
     async def register(self, attempt: Attempt) -> RunnerConfig: ...
 
-    async def report(self, attempt: Attempt, report: RunnerReport) -> None: ...
+    async def admit(self, attempt: Attempt, job: TakenJob) -> None: ...
 
 
 routes = Routes()
@@ -48,5 +48,5 @@ async def register(call: Call) -> RunnerConfig:
 
 
 @routes.add("PUT", "/attempts/{ticket}/runner", Role.HOST)
-async def report(call: Call) -> None:
-    await (await _registrar(call)).report(call.attempt, await call.body(RunnerReport))
+async def admit(call: Call) -> None:
+    await (await _registrar(call)).admit(call.attempt, await call.body(TakenJob))

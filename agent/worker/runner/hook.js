@@ -45,8 +45,8 @@ function isFromFork() {
 
 function jobStarted() {
   const job = { from_fork: isFromFork(), event: env.GITHUB_EVENT_NAME };
-  for (const key of ["repository", "workflow", "run_id", "ref", "sha", "actor"]) {
-    job[key] = env[`GITHUB_${key.toUpperCase()}`]?.slice(0, 1000);
+  for (const key of ["repository", "workflow", "run_id"]) {
+    job[key] = [...(env[`GITHUB_${key.toUpperCase()}`] ?? "")].slice(0, 1000).join("");
   }
   return { command: "job_started", job, env, hasContainer: Boolean(jobMessage()?.jobContainer) };
 }
@@ -103,7 +103,22 @@ function ask(request, responseFile) {
   for (const signal of ["SIGINT", "SIGTERM"]) process.on(signal, () => socket.end());
 }
 
+// If this hook merely failed, steps with `if: always()` would run though nobody had admitted them.
+// The runner signals it only when shutting down, and then runs no more steps.
+function stopJobOnFailure() {
+  let isShuttingDown = false;
+  process.on("SIGINT", () => (isShuttingDown = true));
+  process.on("exit", (status) => {
+    if (status && !isShuttingDown) process.kill(process.ppid, "SIGKILL");
+  });
+}
+
 const name = path.basename(__filename, ".js");
-if (name === "job_started") ask(jobStarted());
-else if (name === "job_completed") ask(jobCompleted());
-else ask(...containerRequest());
+if (name === "job_started") {
+  stopJobOnFailure();
+  ask(jobStarted());
+} else if (name === "job_completed") {
+  ask(jobCompleted());
+} else {
+  ask(...containerRequest());
+}

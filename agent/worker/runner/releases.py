@@ -19,7 +19,6 @@ from agent.config import Settings
 from agent.git.process import locked
 from agent.protocol.errors import JobError
 from agent.protocol.messages import Message
-from agent.protocol.runner import OUTDATED_LIMIT_SECONDS, RunnerReport
 from agent.protocol.states import Cause
 from agent.worker.downloads import Download, Shelf, architecture, fetch
 from agent.worker.folder import write_whole
@@ -27,6 +26,7 @@ from agent.worker.folder import write_whole
 CHECK_SECONDS = 3600  # GitHub answers 60 anonymous requests an hour
 RETRY_MINUTES = 5
 WARN_SECONDS = 14 * 86400
+OUTDATED_LIMIT_SECONDS = 30 * 86400  # GitHub then refuses it
 MAX_LIST_BYTES = 16 << 20
 _IN_USE = "runner/in-use.json"
 _VERSION = r"[0-9]{1,6}\.[0-9]{1,6}\.[0-9]{1,6}"
@@ -47,6 +47,10 @@ class Published(Message):
     def sha256(self, platform: str) -> str | None:
         found = re.search(rf"<!-- BEGIN SHA {platform} -->([0-9a-f]{{64}})<", self.body or "")
         return found[1] if found else None
+
+
+class _InUse(Message):
+    outdated_since: float | None
 
 
 class Installed(NamedTuple):
@@ -74,7 +78,7 @@ def warning(installed: Installed, now: float) -> str | None:
 def outdated_seconds(state_dir: Path, now: float) -> float | None:
     """How long the runner last used has been behind. None if the host has used none."""
     try:
-        since = RunnerReport.model_validate_json((state_dir / _IN_USE).read_bytes()).outdated_since
+        since = _InUse.model_validate_json((state_dir / _IN_USE).read_bytes()).outdated_since
     except (OSError, ValidationError):
         return None
     return 0 if since is None else now - since
@@ -98,9 +102,9 @@ class Releases:
             installed = _local(folder) if folder else await self._downloaded()
         except JobError as error:
             raise JobError(f"Cannot get GitHub's runner: {error}.", Cause.RUNNER) from None
-        report = RunnerReport(version=installed.version, outdated_since=installed.outdated_since)
+        in_use = _InUse(outdated_since=installed.outdated_since)
         async with locked(self._lock):
-            write_whole(self._in_use, report.model_dump_json())
+            write_whole(self._in_use, in_use.model_dump_json())
         return installed
 
     def refused(self) -> None:

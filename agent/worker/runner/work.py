@@ -4,16 +4,19 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 
 from agent.containers.cgroup import MemoryGauge
 from agent.containers.engine import EngineError
 from agent.containers.sandbox import Sandbox
 from agent.protocol.errors import JobError
-from agent.protocol.messages import Lease
-from agent.protocol.runner import TakenJob
+from agent.protocol.http import RefusedError
+from agent.protocol.messages import Lease, Progress
+from agent.protocol.runner import RunnerConfig, TakenJob
 from agent.protocol.states import Cause
 from agent.protocol.units import duration
 from agent.protocol.waiting import first_of
+from agent.uplink import persistently
 from agent.worker.containers import JobContainers
 from agent.worker.deadlines import Deadlines, Interruption
 from agent.worker.debug.halts import Halts
@@ -24,7 +27,6 @@ from agent.worker.runner import releases, root
 from agent.worker.runner.hooks import Hooks, scene
 from agent.worker.runner.listener import Listener
 from agent.worker.runner.releases import Releases
-from agent.worker.runner.reports import Reports
 from agent.worker.runner.root import Root
 from agent.worker.runner.server import HookServer
 from agent.worker.runner.waiter import Waiter
@@ -33,8 +35,6 @@ from agent.worker.work import Findings
 
 # The runner gives a step 10 s to stop, and then uploads its logs and its result.
 SHUT_DOWN_SECONDS = 45
-# A job without grants starts after this long if the hub is away, and the hub can cancel it later.
-ADMISSION_SECONDS = 30
 
 
 class RunnerWork:
@@ -47,7 +47,7 @@ class RunnerWork:
         self._containers = JobContainers(site, role="runner")
         self._releases = Releases(site.settings, site.log.note)
         self._root = Root(site.folder)
-        self._reports = Reports(site)
+        self._call_hub = partial(site.hub.call, path=f"/attempts/{site.assignment.ticket}/runner")
         self._hooks = Hooks(site, self._containers, deadlines, halts, self._admit)
         self._listener = Listener(version="")
         self._memory = MemoryGauge()
@@ -74,7 +74,6 @@ class RunnerWork:
         async with AsyncExitStack() as stack, self._deadlines.interruptible():
             await stack.enter_async_context(server.serving(self._root.socket))
             await self._register()
-            stack.callback(asyncio.create_task(self._reports.send()).cancel)
             running = asyncio.create_task(self.sandbox.run(root.LISTENER, self._hear))
             stack.push_async_callback(self._shut_down, running)
             waiter = Waiter(self._halts, lambda: self.sandbox)
@@ -97,10 +96,12 @@ class RunnerWork:
             self._site.log.warning(warning)
         self._containers.binds += self._root.create(installed.folder)
         self._hooks.release, self._listener.version = installed.folder, installed.version
-        self._reports.update(version=installed.version, outdated_since=installed.outdated_since)
 
     async def _register(self) -> None:
-        config = await self._reports.config()
+        try:
+            config = RunnerConfig(**await persistently(partial(self._call_hub, "POST")))
+        except RefusedError as error:
+            raise JobError(f"The hub has no runner for it: {error}", Cause.RUNNER) from None
         self._root.configure(config.encoded)
         self._site.log.note(f"Starting GitHub's runner {self._listener.version} as {config.name}")
         self._halts.at(scene("waiting for a job", {}, WORK))
@@ -109,7 +110,6 @@ class RunnerWork:
         async def followed() -> AsyncIterator[bytes]:
             async for chunk in chunks:
                 self._listener.feed(chunk)
-                self._reports.update(listening=self._listener.listening)
                 yield chunk
 
         await plain_output(self._site.log)(followed())
@@ -126,12 +126,18 @@ class RunnerWork:
         await asyncio.Future()
 
     async def _admit(self, job: TakenJob) -> str | None:
-        resources = self._site.assignment.resources
-        self._reports.update(job=job.model_copy(update={"name": self._listener.job or ""}))
-        self._site.log.note(f"Took a job of {job.repository}: {job.workflow}, run {job.run_id}")
-        if resources.grants and job.from_fork:
+        """Waits however long the hub is away: only it knows whom the profile allows."""
+        site, resources, refusal = self._site, self._site.assignment.resources, None
+        site.log.note(f"Took a job of {job.repository}: {job.workflow}, run {job.run_id}")
+        named = job.model_copy(update={"name": self._listener.job or ""})
+        try:
+            await persistently(partial(self._call_hub, "PUT", message=named))
+        except RefusedError as error:
+            refusal = str(error)
+        site.report(Progress(repository=job.repository))
+        if resources.grants and job.from_fork:  # even if a reload has changed the profile since
             return f"The profile {resources.profile} has grants, so it runs no job of a fork."
-        return await self._reports.refusal(None if resources.grants else ADMISSION_SECONDS)
+        return refusal
 
     async def _shut_down(self, running: asyncio.Task[int]) -> None:
         """Gives the runner time to tell GitHub, where the job would otherwise hang for minutes."""
@@ -141,7 +147,6 @@ class RunnerWork:
                     if self._listener.listening and not running.done():
                         async with self._containers.sandbox.visit(root.SHUT_DOWN):
                             await asyncio.wait([running])
-                    await self._reports.flush()
         finally:
             running.cancel()
             await asyncio.gather(running, return_exceptions=True)

@@ -74,9 +74,8 @@ class Fleet:
         answer = await self.call("POST", f"/attempts/{ticket}/runner", status=status)
         return answer["name" if status == 200 else "error"]
 
-    async def tell(self, ticket, status=200, **report):
-        body = {"version": "2.336.0", "listening": True} | report
-        return await self.call("PUT", f"/attempts/{ticket}/runner", body, status=status)
+    async def tell(self, ticket, status=200, **job):
+        return await self.call("PUT", f"/attempts/{ticket}/runner", job, status=status)
 
     async def finish(self, ticket, state="succeeded", **result):
         self.machine.release(ticket)

@@ -63,12 +63,7 @@ async def test_a_job_from_the_queue_to_its_result(github, new_fleet, database):
     assert not github.runs.runners
     assert github.take(await fleet.register(ticket)) is whole
     await fleet.job(ticket, repository="acme/iree", workflow="ci.yml", name="whole")
-    since = time.time() - 25 * 86400
-    await fleet.tell(
-        ticket, job={"repository": "acme/iree", "workflow": "CI"}, outdated_since=since
-    )
-    left = await eventually(lambda: metric("github_runner_left_seconds", host="h"))
-    assert left == pytest.approx(5 * 86400, abs=600)
+    await fleet.tell(ticket, repository="acme/iree", workflow="CI")
 
     await fleet.finish(ticket)
     await eventually(lambda: github.count("remove_runner"))  # and GitHub still counts the job
@@ -259,12 +254,20 @@ async def test_a_job_that_has_started_is_never_repeated(github, new_fleet):
     assert [(j["state"], j["attempt"]) for j in await fleet.jobs()] == [("failed", 1)]
 
 
-async def test_a_job_of_another_repository_is_stopped(github, new_fleet):
-    fleet = await new_fleet({"gpu-ci": {"devices": "gpu", "allow": ["repo:acme/iree"]}})
-    _, ticket = await running(github, fleet, repository="acme/other")
-    assert "is not for acme/other" in (await fleet.orders("cancel"))[ticket]["reason"]
-    refused = await fleet.tell(ticket, status=403, job={"repository": "acme/iree"})
-    assert "is not for acme/other" in refused["error"]
+async def test_a_job_of_another_repository_is_refused_or_else_stopped(github, new_fleet):
+    fleet = await new_fleet({"gpu-ci": {"devices": "gpu", "allow": ["repo:acme/iree"]}}, cards=2)
+    _, refused = await running(github, fleet, repository="acme/other")
+    await fleet.job(refused, repository="acme/other")
+    answer = await fleet.tell(refused, status=403, repository="acme/iree")
+    assert "is not for acme/other" in answer["error"]
+
+    github.submit(job(repository="acme/third"), "gpu-ci")
+    name = await fleet.register(admitted := await fleet.lease())
+    await fleet.tell(admitted, repository="acme/iree")
+    github.take(name)
+    cancels = await fleet.orders("cancel")
+    assert cancels.keys() == {admitted}
+    assert "is not for acme/third" in cancels[admitted]["reason"]
 
 
 async def test_a_config_is_never_handed_out_twice(github, new_fleet):

@@ -141,10 +141,14 @@ async def test_size_and_connections_are_limited(hooks):
     assert not hooks.stopped.is_set()
 
 
-@pytest.mark.parametrize("status", [0, 4, None])
-async def test_the_hook_passes_on_all_output_and_only_a_real_status(tmp_path, status):
+def hook_script(path):
     if not NODE.exists():
         pytest.skip("GitHub's runner is not installed. Run `scripts/setup tools` with micromamba.")
+    return shutil.copy(Path(server.__file__).with_name("hook.js"), path)
+
+
+@pytest.mark.parametrize("status", [0, 4, None])
+async def test_the_hook_passes_on_all_output_and_only_a_real_status(tmp_path, status):
     lines = b"".join(b"%d\n" % number for number in range(500_000))
 
     async def chunks():
@@ -157,7 +161,7 @@ async def test_the_hook_passes_on_all_output_and_only_a_real_status(tmp_path, st
             raise asyncio.CancelledError
         return Ending(status)
 
-    script = shutil.copy(Path(server.__file__).with_name("hook.js"), tmp_path / "container.js")
+    script = hook_script(tmp_path / "container.js")
     given = json.dumps({"command": "cleanup_job", "args": {}}).encode()
     with closing(StepLog()) as log:
         async with HookServer(handle, log).serving(tmp_path / "socket"):
@@ -166,3 +170,26 @@ async def test_the_hook_passes_on_all_output_and_only_a_real_status(tmp_path, st
             )
     assert done.returncode == (1 if status is None else status), done.stderr
     assert done.stdout == lines
+
+
+@pytest.mark.parametrize(
+    ("changes", "goes_on"),
+    [
+        ({}, True),
+        ({"GITHUB_WORKFLOW": "x" + "\N{ROCKET}" * 1000}, True),
+        ({"GITHUB_REPOSITORY": "nameless"}, False),
+        ({"GITHUB_EVENT_PATH": "absent"}, False),
+    ],
+)
+async def test_a_runner_goes_no_further_unless_its_job_is_admitted(tmp_path, changes, goes_on):
+    async def handle(_):
+        return Ending()
+
+    script = hook_script(tmp_path / "job_started.js")
+    (event := tmp_path / "event.json").write_text("{}")
+    env = {"GITHUB_REPOSITORY": "acme/iree", "GITHUB_EVENT_PATH": str(event)} | changes
+    runner = ["/bin/sh", "-c", '"$@"; echo always', "sh", NODE, script]
+    with closing(StepLog()) as log:
+        async with HookServer(handle, log).serving(tmp_path / "socket"):
+            done = await asyncio.to_thread(subprocess.run, runner, capture_output=True, env=env)
+    assert (b"always" in done.stdout) == goes_on, done
