@@ -67,5 +67,6 @@ def test_a_job_whose_matrix_was_dropped_is_refused():
         return task_workflow(payload, "w", "push", ACTIONS)
 
     assert translate("python matrix.py ${{ needs.matrix.result }} ${{ 'matrix.py' }}")
-    with pytest.raises(UsageError, match="Gitea drops a matrix"):
-        translate("echo ${{ matrix.n }}")
+    for expression in ("matrix.n", "toJSON(matrix)"):
+        with pytest.raises(UsageError, match="Gitea drops a matrix"):
+            translate(f"echo ${{{{ {expression} }}}}")

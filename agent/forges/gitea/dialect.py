@@ -16,7 +16,7 @@ from agent.workflow.reader import read_yaml
 _TAG = "tag:yaml.org,2002:"
 _EXPRESSION = re.compile(r"\$\{\{(?>(?:'[^']*+'|[^'}]++|\}(?!\}))*)(?:\}\})?")
 _STRING_OR_ALIAS = re.compile(r"('[^']*')|(?<![\w.-])(?:gitea|forgejo|forge)(?![\w-])", re.I)
-_STRING_OR_MATRIX = re.compile(r"('[^']*')|(?<![\w.-])matrix[.[]", re.I)
+_STRING_OR_MATRIX = re.compile(r"('[^']*')|(?<![\w.-])matrix(?![\w-])", re.I)
 # An action can be named by its URL. The built-in ones are the same wherever they are mirrored.
 _BUILT_IN = r"https://[^/]+/(?=actions/(?:checkout|cache|(?:up|down)load-artifact)[/@])"
 _DATA = ("with", "env", "matrix", "outputs", "secrets")
