@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from agent.cli import summary, text
+from agent.cli import argv, summary, text
 from agent.cli.follow import CommandPrinter, Printer, at_terminal, follow
 from agent.cli.jobs import ending
 from agent.cli.options import config_option, json_option
@@ -101,6 +101,7 @@ def run(
     Example:
       agent run .github/workflows/gpu.yml -j test --input suite=fast --secret HF_TOKEN
     """
+    argv.hide(secrets)
     checkout = current_checkout()
     request = {
         **workflow_files(file, Path(checkout.root)),

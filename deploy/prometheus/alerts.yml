@@ -81,7 +81,7 @@ groups:
       - record: fleet:infrastructure_failures:increase30m
         expr: |
           sum(
-            increase(fleet_jobs_total{cause=~"device_fault|image_pull|disk|engine|worker|host_lost"}[30m])
+            increase(fleet_jobs_total{cause=~"device_fault|image_pull|disk|host_lost"}[30m])
               or increase(fleet_lost_jobs_total[30m])
           )
 

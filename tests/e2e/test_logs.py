@@ -120,3 +120,14 @@ def test_a_flood_is_capped_and_memory_stays_flat(new_agent):
 def peak_memory(pid):
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+
+def test_a_secret_on_the_command_line_does_not_stay_there(new_agent):
+    agent = new_agent()
+    step = {"run": f'echo "${{#S}}"; {HOLD}', "env": {"S": "${{ secrets.S }}"}}
+    client = agent.spawn("run", agent.workflow(one_job([step])), "--secret", "S=swordfish")
+    assert "9\n" in iter(client.stdout.readline, "")
+    for pid in (client.pid, agent.worker("1.1")):
+        assert Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"--secret\0S=*********\0")
+    agent.release("1.1")
+    assert client.wait() == 0
