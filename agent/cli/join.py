@@ -1,20 +1,24 @@
 """`agent join` and `agent login`: store a token, and point the settings at its hub."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
-import tomlkit
 
 from agent.cli.client import Client
 from agent.cli.options import config_file, config_option
-from agent.config import Settings, load_settings
 from agent.protocol import places
 from agent.protocol.callers import Role, token_prefix
 from agent.protocol.endpoint import endpoint, read_token
 from agent.protocol.errors import UsageError
+
+if TYPE_CHECKING:
+    from agent.config import Settings
 
 ca_option = click.option(
     "--ca-file",
@@ -100,6 +104,10 @@ def _enrol(
     credential: Callable[[Client, Settings], str],
 ) -> Settings:
     """Makes sure of both files before it asks the hub, since a join token works only once."""
+    import tomlkit  # these two would make `agent --help` four times slower
+
+    from agent.config import load_settings
+
     is_new = not os.path.lexists(file)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

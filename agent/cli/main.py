@@ -1,5 +1,6 @@
 """The `agent` command."""
 
+import gc
 import sys
 from importlib import import_module
 
@@ -73,9 +74,13 @@ def agent() -> None:
 
 
 def main() -> None:
+    # Imports, and a large fleet's open polls, make many objects and little garbage.
+    gc.set_threshold(50_000, 10, 100)
     try:
         with usable_streams():
             agent()
     except AgentError as error:
         click.echo(printable(str(error), keep="\n"), err=True)
         sys.exit(error.exit_status)
+    finally:
+        gc.freeze()  # spares the interpreter a last collection on its way out

@@ -1,7 +1,6 @@
 """Wires a daemon and a hub together in one process, and runs them until they are told to stop."""
 
 import asyncio
-import gc
 import os
 import resource
 import socket
@@ -101,7 +100,6 @@ def run_hub(load: Loader) -> None:
             )
 
     service_log.to_standard_error()
-    gc.set_threshold(20_000, 10, 100)  # a large fleet's open polls make each collection slow
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each host takes two
     with sole_owner(settings.state_dir):

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
 import docker
+from docker.constants import MINIMUM_DOCKER_API_VERSION
 from docker.errors import APIError, DockerException, NotFound
 
 from agent.protocol.errors import JobError, UnreachableError
@@ -36,6 +37,12 @@ class EngineError(JobError):
         self.status = status
 
 
+def _api_version(address: str) -> str:
+    """The SDK would ask /version, for which the engine runs two programs."""
+    with docker.APIClient(address, version=MINIMUM_DOCKER_API_VERSION) as api:
+        return api.get(f"{api.base_url}/_ping", timeout=10).headers["Api-Version"]
+
+
 class Engine:
     def __init__(self, address: str, api: docker.APIClient) -> None:
         self.api = api
@@ -51,13 +58,12 @@ class Engine:
                 "Point it at an engine on this machine, or unset it."
             )
         try:
-            api = docker.APIClient(address, version="auto", timeout=10)
-        except DockerException as error:
+            api = docker.APIClient(address, version=_api_version(address), timeout=CALL_TIMEOUT)
+        except (DockerException, OSError, KeyError) as error:
             remedy = "Install and start Docker, or set DOCKER_HOST."
             if os.path.exists(path := urlsplit(address).path) and not os.access(path, os.W_OK):
                 remedy = "This user may not use it: join the group 'docker', then log in again."
             raise UnreachableError(f"Cannot reach the engine at {address}. {remedy}") from error
-        api.timeout = CALL_TIMEOUT
         return cls(address, api)
 
     async def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 from agent.config import Settings
-from agent.protocol.messages import Instruction, Progress, Result
+from agent.protocol.messages import Instruction, Lease, Progress, Result
 from agent.protocol.places import socket_address
 from agent.protocol.states import Cause
 from agent.worker.folder import JobFolder, write_whole
@@ -33,7 +33,7 @@ class Spawner:
 
     @classmethod
     def start(cls, settings: Settings) -> Self:
-        for message in (Instruction, Progress, Result):
+        for message in (Instruction, Lease, Progress, Result):
             message.model_rebuild()  # once here, not once in each worker
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         gc.freeze()  # a collection would touch, and so copy, the pages that the forks share

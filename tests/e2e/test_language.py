@@ -91,7 +91,10 @@ def test_a_graph_runs_and_ends_with_each_result_and_its_reason(agent):
     after_test = ("skipped", "it needs every job before it to succeed, and 'test' failed")
     assert closing_list(out) == {
         "build": ("succeeded", ""),
-        "experiment": ("failed", "step 'Run exit 2' failed: exit status 2"),
+        "experiment": (
+            "failed",
+            "allowed by 'continue-on-error': step 'Run exit 2' failed: exit status 2",
+        ),
         "test": ("failed", "step 'Check' failed: exit status 3"),
         "publish": after_test,
         "mirror": after_test,
