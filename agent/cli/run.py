@@ -118,7 +118,7 @@ def run(
         "debug": debug,
         "dry_run": dry_run,
     }
-    with hub_or_standalone() as client, Submission(client) as submission:
+    with hub_or_standalone(runs_jobs=not dry_run) as client, Submission(client) as submission:
         accepted = submission.send(request, checkout)
         for warning in accepted["warnings"]:
             click.echo(text.printable(f"warning: {warning}"), err=True)

@@ -19,7 +19,7 @@ START_SECONDS = 30
 
 
 @contextmanager
-def hub_or_standalone() -> Iterator[Client]:
+def hub_or_standalone(*, runs_jobs: bool = True) -> Iterator[Client]:
     """The daemon that this starts serves other commands too, and exits when it has no work left."""
     deadline = time.monotonic() + START_SECONDS
     while not ((client := find_hub()).remote or client.answers()):
@@ -29,10 +29,14 @@ def hub_or_standalone() -> Iterator[Client]:
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.1)
-        else:
-            with _until_released(lifeline):
-                yield client
-            return
+            continue
+        except UnreachableError:  # the engine, which a hub alone can do without
+            if runs_jobs:
+                raise
+            lifeline = _start_archive(client)
+        with _until_released(lifeline):
+            yield client
+        return
     yield client
 
 
@@ -47,9 +51,13 @@ def hub_or_archive() -> Iterator[Client]:
     ):
         yield client
         return
-    client.socket = client.state_dir / f"archive-{os.getpid()}.sock"
-    with _until_released(_start(archive=client.socket)):
+    with _until_released(_start_archive(client)):
         yield client
+
+
+def _start_archive(client: Client) -> socket.socket:
+    client.socket = client.state_dir / f"archive-{os.getpid()}.sock"
+    return _start(archive=client.socket)
 
 
 @contextmanager

@@ -125,3 +125,9 @@ def test_a_bad_setting_names_its_line_and_the_near_miss(new_agent, command):
     agent = new_agent()
     agent.config.write_text(f'state_dir = "{agent.state}"\n\n[host]\nmax_job = 3\n')
     assert re.search(r"config.toml:4: .*'max_jobs'", agent(*command, status=2).stderr)
+
+
+def test_a_dry_run_needs_no_engine(new_agent, tmp_path):
+    no_engine = {"DOCKER_HOST": f"unix://{tmp_path}/none"}
+    out = new_agent().run(one_job(["true"], container="some/image"), "--dry-run", env=no_engine)
+    assert "some/image" in out

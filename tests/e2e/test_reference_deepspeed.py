@@ -7,11 +7,11 @@ import pytest
 
 from tests.support.fleet import Agent, git, write_files
 from tests.support.recording import calls_in, run_jobs
-from tests.support.references import prepare_deepspeed
+from tests.support.references import prepare_deepspeed, written_in
 
 WORKSPACE = "/__w/project/project"
 PYTEST = "pytest --maxfail=100 --color=yes --durations=0 --verbose -rF --forked"
-INDEX = "--index-url https://registry.example/whl/cpu"
+INDEX = "--index-url " + written_in("deepspeed", r'PYTORCH_INDEX_URL=(.+)"')
 
 
 @pytest.fixture(scope="module")

@@ -8,11 +8,11 @@ import pytest
 
 from tests.support.fleet import Agent
 from tests.support.recording import calls_in, run_jobs
-from tests.support.references import prepare_jax
+from tests.support.references import prepare_jax, written_in
 
 ARCH = platform.machine()
 DIST = "/__w/project/project/dist"
-RELEASES = "-f https://registry.example/jax-releases/libtpu_releases.html"
+RELEASES = written_in("jax", r"(-f \S+libtpu_releases\.html)")
 DOWNLOADS = {
     "nightly": f"--pre libtpu {RELEASES}",
     "pypi_latest": "libtpu",

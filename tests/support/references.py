@@ -4,6 +4,7 @@ Each `prepare_*` takes an Agent that has not started. It gives it a host, settin
 and returns the arguments of `agent`, beginning with "run". More may be added to them.
 """
 
+import re
 import shutil
 
 from tests.support.fleet import git, make_repository, write_files
@@ -11,12 +12,10 @@ from tests.support.hosts import build_host
 from tests.support.recording import STAND_IN, javascript_action, recording_image
 from tests.support.shared import shared_data
 
-JAX_IMAGE = "registry.example/ml-oss-artifacts-published/ml-public-container/ml-build:latest"
 JAX_RUNNERS = {
     "linux-x86-ct5lp-224-8tpu": {"devices": "tpu-v5e-x8"},
     "linux-x86-ct4p-240-4tpu": {"devices": "tpu-v4-x4"},
 }
-MANYLINUX = "registry.example/pypa/manylinux2014_x86_64"
 PYTHONS = ("3.9", "3.10", "3.11", "3.12")
 
 IREE_CALLER = """
@@ -46,12 +45,21 @@ CATALYST_DEPENDENCIES = (
 )
 
 
+def written_in(project, pattern):
+    """An address in a project's workflows, which the tests need not repeat."""
+    files = sorted((shared_data("reference") / project).glob(".github/workflows/*.y*ml"))
+    return re.search(pattern, "".join(file.read_text() for file in files))[1]
+
+
 def prepare_jax(agent, engine, host="tpu-v5e-8"):
     """The workflow's defaults are for the v5e-8. Its last step calls run_bazel_test_tpu.sh."""
     _project(agent, "jax", {"ci/run_bazel_test_tpu.sh": STAND_IN})
     build_host(host, agent.root)
     image = recording_image(engine, "ml-build", ["gcloud", "python3.12"])
-    agent.configure(containers={"image_aliases": {JAX_IMAGE: image}}, profiles=JAX_RUNNERS)
+    agent.configure(
+        containers={"image_aliases": {written_in("jax", r'container: "(.+)"'): image}},
+        profiles=JAX_RUNNERS,
+    )
     return ["run", ".github/workflows/bazel_test_tpu.yml", "--input", "clone_main_xla=0"]
 
 
@@ -97,7 +105,10 @@ def prepare_catalyst(agent, engine):
     # CentOS has bash as its sh, and no Node.
     setup = "ln -sf bash /bin/sh; rm /usr/bin/node /usr/bin/nodejs"
     manylinux = recording_image(engine, "manylinux", programs, {"/etc/yum.conf": "[main]\n"}, setup)
-    images = {"default_image": _ubuntu(engine), "image_aliases": {MANYLINUX: manylinux}}
+    images = {
+        "default_image": _ubuntu(engine),
+        "image_aliases": {written_in("catalyst", r'container_img: \["(.+)"'): manylinux},
+    }
     agent.configure(containers=images)
     return ["run", ".github/workflows/build-wheel-linux-x86_64.yaml"]
 

@@ -10,6 +10,7 @@ from agent.workflow.node import RunContext
 from agent.workflow.parse import parse_workflow
 from agent.workflow.preview import preview
 from tests.support.plans import StoredRun
+from tests.support.references import written_in
 from tests.support.shared import shared_data
 
 REFERENCES = shared_data("reference")
@@ -17,6 +18,7 @@ CATALYST = ".github/workflows/build-wheel-linux-x86_64.yaml"
 DEEPSPEED = ".github/workflows/cpu-torch-latest.yml"
 JAX = ".github/workflows/bazel_test_tpu.yml"
 GITHUB = {"event_name": "push", "workflow": "CI", "ref": "refs/heads/main", "run_number": "3"}
+MANYLINUX = written_in("catalyst", r'container_img: \["(.+)"')
 
 
 def closure(project, file):
@@ -49,7 +51,7 @@ def test_catalyst_builds_and_tests_each_wheel(narrowing, versions):
     run.succeed("Set build matrix / set-constants", {"python_versions": '["3.9", "3.10"]'})
     assert run["Set build matrix"].outputs["cxx_compiler.clang"] == "clang++"
     job = run["Build Dependencies (Python 3.9)"]
-    assert (job.labels, job.image) == (["ubuntu-latest"], "registry.example/pypa/manylinux2014_x86_64")
+    assert (job.labels, job.image) == (["ubuntu-latest"], MANYLINUX)
     run.succeed(job.name)
     for stage in ("Build Wheels (Python {})", "Test Wheels (Python {}) on ubuntu-latest"):
         assert run.queued == [stage.format(version) for version in versions]
@@ -68,7 +70,7 @@ def test_catalyst_preview():
     context = RunContext(file=CATALYST, github=GITHUB)
     rows = {row.key: row for row in preview(context, closure("catalyst", CATALYST))}
     assert rows["determine_workflow_runner"].labels == ["ubuntu-latest"]
-    assert rows["build-dependencies"].image == "registry.example/pypa/manylinux2014_x86_64"
+    assert rows["build-dependencies"].image == MANYLINUX
     assert rows["build-dependencies"].undecided.keys() == {"if", "runs-on"}
     assert rows["test-wheels"].undecided.keys() == {"if", "matrix", "runs-on"}
 
