@@ -9,12 +9,11 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from agent.workflow.lint import check_call
+from agent.workflow.lint import MAX_CALL_DEPTH, check_call
 from agent.workflow.model import Call, Problem, RemoteAction, Workflow
 from agent.workflow.node import MAX_JOBS
 from agent.workflow.problems import WorkflowError, quoted
 
-MAX_CALL_DEPTH = 10  # levels of workflows, the run's own included
 MAX_CALLED_WORKFLOWS = 50  # different files
 
 _REMOTE = re.compile(r"([^/]+/[^/]+)/(.+?\.ya?ml)@(.+)")
