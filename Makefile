@@ -1,6 +1,6 @@
 # docs/contributing.md says what each target does and installs.
 
-export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.cache/tools/usr/bin:$(CURDIR)/.cache/act/bin
+export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.cache/tools/usr/bin:$(CURDIR)/.cache/tools/bin:$(CURDIR)/.cache/act/bin
 
 VENV := .venv/.ready
 TOOLS := .cache/tools/.ready
